@@ -39,7 +39,6 @@ class RunFolder:
         self.logs = root / "logs"
         self.ranks = root / ".ranks"
         self.payloads = root / ".payloads"  # the arrays of samples that are too large for the buffer
-        self.wanted = root / ".weights-wanted"  # A replica that missed a broadcast asks for the version with this.
         self.token = root / "token"
         self.start = root / "start"
 

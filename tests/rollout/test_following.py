@@ -354,6 +354,10 @@ def test_with_a_broadcast_a_version_is_written_only_for_a_replica_that_lacks_it(
     # A replica with the torch engine cannot receive, as one whose broadcast has failed cannot.
     config = config.model_copy(update={"rollout": config.rollout.model_copy(update={"weights": "broadcast"})})
 
+    # The trainer sees nothing that the replica writes, as if the replica had mounted the volume read-only.
+    (read_only := tmp_path / "mount").mkdir()
+    RunFolder(read_only).weights.symlink_to(RunFolder(config.output).weights)
+
     def written():
         return sorted(int(path.name[-1]) for path in RunFolder(config.output).weights.iterdir())
 
@@ -364,9 +368,12 @@ def test_with_a_broadcast_a_version_is_written_only_for_a_replica_that_lacks_it(
                 await link.publish(version, Progress(), snapshot(models[name]))
             await link.flush()
             assert written() == [0]
-            async with replica(config):
+            async with replica(config.model_copy(update={"output": read_only})):
                 questions = Questions(prompts=[Prompt(tokens=pack(ids(5), INT))])
                 [answer] = await RolloutClient(config).generate(questions, link.weights)
-            assert (written(), set(unpack(answer.versions, INT))) == ([0, 3], {3})
+            assert set(unpack(answer.versions, INT)) == {3}
+            await link.publish(4, Progress(), snapshot(models["left"]))
+            await asyncio.sleep(0.5)
+            assert written() == [0, 3]
 
     asyncio.run(main())

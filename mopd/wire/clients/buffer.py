@@ -50,7 +50,13 @@ class BufferClient:
         await self._call(lambda: self._stub.Open(request, timeout=CALL_SECONDS))
 
     async def lease(
-        self, replica: str, weights: pb.Weights | None, capacity: int, batched: bool, held: Sequence[str]
+        self,
+        replica: str,
+        weights: pb.Weights | None,
+        capacity: int,
+        batched: bool,
+        held: Sequence[str],
+        missing: pb.Weights | None = None,
     ) -> pb.LeaseResponse:
         request = pb.LeaseRequest(
             replica=replica,
@@ -59,6 +65,7 @@ class BufferClient:
             batched=batched,
             wait_seconds=POLL_SECONDS,
             held=pb.HeldLeases(ids=held),
+            missing=missing,
         )
         return await self._call(lambda: self._stub.Lease(request, timeout=CALL_SECONDS))
 
@@ -102,6 +109,14 @@ class BufferClient:
     async def announce(self, weights: pb.Weights) -> pb.AnnounceResponse:
         request = pb.AnnounceRequest(weights=weights)
         return await self._call(lambda: self._stub.Announce(request, timeout=CALL_SECONDS))
+
+    async def lacks_after(self, written: pb.Weights) -> bool:
+        """Whether a replica has looked on the volume for a later version than this one."""
+        try:
+            missing = (await self._stub.GetMissing(pb.GetMissingRequest(), timeout=POLL_SECONDS)).weights
+        except grpc.aio.AioRpcError as error:  # A buffer of an earlier release cannot tell, so any replica may have.
+            return bool(error.code() == grpc.StatusCode.UNIMPLEMENTED)
+        return bool(missing.incarnation == written.incarnation and missing.version > written.version)
 
     async def _send_puts(self) -> None:
         while self._puts:

@@ -7,6 +7,7 @@ from typing import Any
 
 import grpc
 
+from mopd.base import limits
 from mopd.v1 import teacher_pb2 as pb
 
 CALLS = 16  # in flight
@@ -68,7 +69,8 @@ class ScoreBatches:
 
     async def _call(self, batch: list[Waiting]) -> None:
         requests = [request for request, _ in batch]
-        call = self._stub.ScoreMany(pb.ScoreManyRequest(requests=requests, report_seconds=min(self._seconds / 4, 60)))
+        report_seconds = min(self._seconds / 4, limits.WAIT_SECONDS)
+        call = self._stub.ScoreMany(pb.ScoreManyRequest(requests=requests, report_seconds=report_seconds))
         failure: Exception = _error(grpc.StatusCode.INTERNAL, "the call ended without this sample's scores")
         try:
             while (reply := await asyncio.wait_for(call.read(), self._seconds)) is not grpc.aio.EOF:

@@ -5,7 +5,6 @@ import os
 import socket
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +48,8 @@ class Worker:
         self._batched = config.rollout.schedule == "batched"
         self._held: dict[str, asyncio.Task[None]] = {}
         self._loaded = asyncio.Condition()
-        self._missing_since: float | None = None
+        self._missing: Weights | None = None  # A trainer that broadcasts writes a version only when it hears of this.
+        self._missing_since = 0.0
         self._settled = asyncio.Event()  # clear while a version loads
         self.weights: Weights | None = None
         self.caught_up = asyncio.Event()
@@ -81,9 +81,8 @@ class Worker:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._renew())
             while True:
-                reply = await self._buffer.lease(
-                    self._name, self.weights, self._config.rollout.max_leases, self._batched, list(self._held)
-                )
+                capacity, held = self._config.rollout.max_leases, list(self._held)
+                reply = await self._buffer.lease(self._name, self.weights, capacity, self._batched, held, self._missing)
                 if self.weights and reply.weights.incarnation not in (0, self.weights.incarnation):
                     self._abandon(list(self._held))
                 is_new = reply.weights.incarnation not in (0, self.weights.incarnation if self.weights else 0)
@@ -126,10 +125,9 @@ class Worker:
                 loaded, route = await self._load(weights)
         except FileNotFoundError as error:
             # The version is not written yet, was pruned, or belongs to an earlier run. Ask the buffer again.
-            self._missing_since = self._missing_since or start
-            if self._config.rollout.weights == "broadcast":  # The trainer then writes a version only on request.
-                with suppress(FileNotFoundError):
-                    RunFolder(self._config.output).wanted.touch()
+            if self._missing is None:
+                self._missing_since = start
+            self._missing = weights
             if start - self._missing_since > self._config.timeouts.startup:
                 raise RunError(f"waited for {error}; do the trainer and this replica share a volume?") from error
             await asyncio.sleep(0.2)
@@ -143,7 +141,7 @@ class Worker:
         LOAD_SECONDS.observe(time.monotonic() - start)
         VERSION.set(loaded.version)
         log.info("weights_loaded", incarnation=loaded.incarnation, version=loaded.version, route=route)
-        self._missing_since = None
+        self._missing = None
         async with self._loaded:
             self.weights = loaded
             self._loaded.notify_all()
@@ -162,7 +160,7 @@ class Worker:
             return weights, "memory"
         if self._receiver:
             # A replica that starts late, or meets a new incarnation, or has just failed, catches up from the volume.
-            if held >= 0 and not self._missing_since and await self._receiver.receive(weights, self._batched):
+            if held >= 0 and self._missing is None and await self._receiver.receive(weights, self._batched):
                 return weights, "broadcast"
             # The volume may always be a version behind the announcements, so take the newest that it has.
             written = (v for v in range(weights.version, held, -1) if folder.version(incarnation, v).exists())

@@ -90,7 +90,6 @@ class Rank:
         if host:  # Last, since a replica that restarts until then must find the version that the buffer names.
             for folder in (self._folder.weights, self._folder.payloads):
                 shutil.rmtree(folder, ignore_errors=True)
-            self._folder.wanted.unlink(missing_ok=True)
 
     def _open(self, ports: Ports) -> Host:
         def status() -> dict[str, Any]:

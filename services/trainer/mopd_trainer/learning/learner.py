@@ -170,6 +170,27 @@ class Learner:
 
     def _each_micro_batch(self, samples: list[Weighted], work: Pass, may_stop: bool) -> dict[str, float]:
         """Divides the samples among the ranks. Returns the figures that the work adds up, as `figure/domain`."""
+        batches, forward_flops = self._plan(samples)
+        # A backward pass costs one forward pass for the activations' gradients, and one for the weights'.
+        self._flops += forward_flops * (1 if not torch.is_grad_enabled() else 2 if self._config.student.lora else 3)
+        zeros = partial(torch.zeros, len(self._domains), device=self._ranks.device)
+        sums: dict[str, Tensor] = defaultdict(zeros)
+        for number, (batch, following) in enumerate(pairwise([*batches, []]), 1):
+            if any(self._ranks.gather(may_stop and self._stop.is_set())):
+                raise Interrupted("stopped by a signal")
+            self.student.before_pass(is_last=number == len(batches))
+            read_ahead(item.sample for item in following)
+            if batch:
+                work(batch, sums)
+            else:  # The ranks gather each layer together, so one with nothing left makes a pass of no weight.
+                work([replace(min(samples, key=_length), token_weight=0.0)], defaultdict(zeros))
+        figures = {name: zip(self._domains, values.tolist(), strict=True) for name, values in sums.items()}
+        return self._ranks.add(
+            {f"{name}/{domain}": value for name, pairs in figures.items() for domain, value in pairs}
+        )
+
+    def _plan(self, samples: list[Weighted]) -> tuple[list[list[Weighted]], float]:
+        """This rank's micro-batches, padded to the most that any rank has, and all ranks' forward operations."""
         sharers, shares = self.student.sharers, self._divide(samples)
         budget = self._config.training.micro_batch_tokens * sharers
         share = shares[self._ranks.rank // sharers]
@@ -180,26 +201,8 @@ class Learner:
         if len(shares) > 1:  # The ranks wait for each other, so pair passes of like cost.
             costed.sort(key=itemgetter(0), reverse=True)
         plans = self._ranks.gather([len(own), sum(cost for cost, _ in costed)])[::sharers]
-        # A backward pass costs one forward pass for the activations' gradients, and one for the weights'.
-        passes = 1 if not torch.is_grad_enabled() else 2 if self._config.student.lora else 3
-        self._flops += passes * sum(cost for _, cost in plans)
-        zeros = partial(torch.zeros, len(self._domains), device=self._ranks.device)
-        sums: dict[str, Tensor] = defaultdict(zeros)
-        count = max(length for length, _ in plans)
-        batches = [batch for _, batch in costed] + [[]] * (count + 1 - len(own))
-        for number, (batch, following) in enumerate(pairwise(batches), 1):
-            if any(self._ranks.gather(may_stop and self._stop.is_set())):
-                raise Interrupted("stopped by a signal")
-            self.student.before_pass(is_last=number == count)
-            read_ahead(item.sample for item in following)
-            if batch:
-                work(batch, sums)
-            else:  # The ranks gather each layer together, so one with nothing left makes a pass of no weight.
-                work([replace(min(samples, key=_length), token_weight=0.0)], defaultdict(zeros))
-        figures = {name: zip(self._domains, values.tolist(), strict=True) for name, values in sums.items()}
-        return self._ranks.add(
-            {f"{name}/{domain}": value for name, pairs in figures.items() for domain, value in pairs}
-        )
+        idle = max(length for length, _ in plans) - len(own)
+        return [batch for _, batch in costed] + [[]] * idle, sum(cost for _, cost in plans)
 
     def _divide(self, samples: list[Weighted]) -> list[list[Weighted]]:
         """A prompt's samples go to one rank, which reads it once, if there are enough prompts to balance the ranks."""

@@ -63,7 +63,7 @@ class Link:
         self._taken_in, self._has_taken = incarnation, False
         self._publishing: asyncio.Task[None] | None = None
         self._versions = Versions(config, adapter)
-        self._writing = asyncio.Lock()
+        self._writing, self._written = asyncio.Lock(), -1  # the last version that went to the volume
         self._on_request: asyncio.Task[None] | None = None  # It writes the version on offer, if a replica asks.
         self._ahead: dict[tuple[int, int], asyncio.Task[list[bytes] | None]] = {}  # by incarnation and update
         shutil.rmtree(self._folder.payloads, ignore_errors=True)
@@ -172,7 +172,7 @@ class Link:
                 await asyncio.to_thread(self._write, version, snapshot)
 
     async def _write_on_request(self, version: int, snapshot: Snapshot) -> None:
-        while not await asyncio.to_thread(self._folder.wanted.exists):
+        while not await self._buffer.lacks_after(Weights(incarnation=self.weights.incarnation, version=self._written)):
             await asyncio.sleep(REQUEST_SECONDS)
         async with self._writing:
             await asyncio.to_thread(self._write, version, snapshot)
@@ -184,7 +184,7 @@ class Link:
 
     def _write(self, version: int, snapshot: Snapshot) -> None:
         written, whole = self._versions.write(self.weights.incarnation, version, snapshot)
-        self._folder.wanted.unlink(missing_ok=True)
+        self._written = version
         totals = self._record.history.published
         self._record.history.published = {
             "bytes": totals["bytes"] + written,
