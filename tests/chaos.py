@@ -13,6 +13,7 @@ import psutil
 
 from launching import launched, mopd, read_json, read_lines, write_config
 from mopd.base.order import PromptOrder
+from mopd.base.run_folder import RunFolder
 from redis_server import RedisServer
 from support import EOS, fixed_logits, puzzle_rows, write_model, write_rows
 
@@ -74,16 +75,19 @@ def survive(folder, models, faults, rng, *, ranks, replicas, max_lag, store, sch
         overrides += [f"buffer.redis_url={redis.url}"] * (store == "redis")
         # About half of the samples are then too large for the buffer, and wait on the volume.
         overrides += [f"buffer.max_mib={(max_lag + 1) * sum(QUOTAS.values()) * 1000 / 2**20}"]
+        spilled = False
         with launched(config, *overrides) as run:
             for number, fault in enumerate(faults):
                 if number == 0 or rng.random() < 0.8:  # The others come during the recovery from the one before.
                     run.wait_for_update(number * UPDATES_A_FAULT + rng.randint(1, UPDATES_A_FAULT // 2))
                 time.sleep(rng.uniform(0, 0.1))
+                spilled |= RunFolder(run.output).payloads.exists()
                 while run.process.poll() is None and not strike(run, redis, *fault, rng):
                     time.sleep(0.5)
                 landed += [fault] * (run.process.poll() is None)
             status, errors = run.finish(300)
     assert status == 0, errors
+    assert spilled, "no sample waited on the volume, so that route was not tested"
     check(run.output, updates, max_lag)
     return landed
 

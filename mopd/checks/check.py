@@ -38,6 +38,7 @@ from mopd.v1.teacher_pb2 import DescribeResponse
 class Findings:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    may_lack_memory: bool = False
 
 
 def check(config: RunConfig, hardware: Hardware | None = None, machine: bool = True, patient: bool = False) -> Findings:
@@ -114,6 +115,7 @@ def check(config: RunConfig, hardware: Hardware | None = None, machine: bool = T
         notes, warnings = plan_memory(config, hardware, longest)
         findings.notes += notes
         findings.warnings += warnings
+        findings.may_lack_memory = bool(warnings)
     return findings
 
 

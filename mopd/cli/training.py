@@ -46,7 +46,10 @@ def check(
         for text in show_rows(config, show):
             display.out.print(text)
         display.out.print()
-    display.out.print(f"{config_path} is ready to run.", style="green")
+    if findings.may_lack_memory:
+        display.out.print(f"{config_path} is valid, but may run out of memory; see the warnings.", style="yellow")
+    else:
+        display.out.print(f"{config_path} is ready to run.", style="green")
 
 
 def doctor(

@@ -2,20 +2,32 @@ import asyncio
 from pathlib import Path
 
 import pytest
+import yaml
 from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
 
 from mopd.base.errors import InputError
 from mopd.base.run_folder import RunFolder, seal, write_text
 from mopd.checks.check import check
+from mopd.cli import app
 from mopd.runs.manifest import write_manifest
 from rig import teacher_service
-from support import WORDS, free_port, load_engine, make_config, puzzle_rows, write_model, write_rows
+from support import WORDS, free_port, load_engine, make_config, puzzle_rows, recipe, write_model, write_rows
 
 SWAPPED = [*WORDS[:40], WORDS[41], WORDS[40], *WORDS[42:]]
 
 
 def with_teacher(tmp_path, models, **settings):
     return make_config(tmp_path, {**models, "right": write_model(tmp_path / "teacher", **settings)})
+
+
+@pytest.mark.parametrize(("share", "verdict"), [(0.5, "is ready to run."), (1e-6, "may run out of memory")])
+def test_the_command_calls_a_config_ready_only_if_it_fits(tmp_path, models, share, verdict):
+    (path := tmp_path / "run.yaml").write_text(yaml.safe_dump(recipe(tmp_path, models)))
+    overrides = ["training.device=auto", f"training.memory_share={share}"]
+    result = CliRunner().invoke(app, ["check", str(path), "--gpus", "1", *overrides], catch_exceptions=False)
+    assert result.exit_code == 0
+    assert verdict in result.stdout.splitlines()[-1]
 
 
 def test_a_good_config_has_no_warnings_and_writes_nothing(tmp_path, models):
