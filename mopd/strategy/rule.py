@@ -29,6 +29,7 @@ WARMUP_SHARE = 0.5  # of the updates
 WIDTH_RATE = 0.2
 # In n updates at a given rate, AdamW moves a weight by about the rate times the square root of n, over this.
 MOVEMENT_RATE = 1.0
+MERGED_RATE = 0.25  # the most that a merged start gets, as a share of the highest rate
 NEAR_RATE = 0.1  # the share of the highest rate for a near teacher whose weights tell nothing
 LORA_RATE = 10.0  # an adapter's rate, as a multiple of that for full weights
 
@@ -161,6 +162,12 @@ def _choose_rate(config: RunConfig, weights: Weights, is_far: bool) -> Choice:
     rate, updates = WIDTH_RATE / weights.width, config.training.updates
     reason = f"This is the highest rate that suits a model with a hidden size of {weights.width}."
     if set(weights.descended) == config.routed_teachers.keys():
+        if config.student.merge:
+            rate, reason = (
+                MERGED_RATE * rate,
+                "A merge already holds the skills, which a higher rate would wear away, so it gets a quarter of the "
+                f"highest rate for a hidden size of {weights.width}.",
+            )
         moved = max(weights.moved.values())
         if (enough := MOVEMENT_RATE * moved / math.sqrt(updates)) < rate:
             rate, reason = (

@@ -36,8 +36,11 @@ def auto(folder, models, *overrides):
 
 
 def decided(config, weights, answers):
-    choices = rule.choose_start(config, weights, True) + rule.choose_training(config, weights, answers)
-    return with_choices(config, {key: value for choice in choices for key, value in choice.settings.items()})
+    def settings(choices):
+        return {key: value for choice in choices for key, value in choice.settings.items()}
+
+    start = settings(rule.choose_start(config, weights, True))
+    return with_choices(config, start | settings(rule.choose_training(with_choices(config, start), weights, answers)))
 
 
 def nudged(seed, size):
@@ -61,6 +64,15 @@ def test_near_descendants_are_merged_and_distilled_on_policy(tmp_path, models):
     assert (config.student.merge.scale, list(config.merged_teachers)) == ("auto", ["left", "right"])
     assert (config.objective.type, config.candidates, config.training.teacher_warmup) == ("candidate", 32, 0)
     assert config.training.learning_rate == pytest.approx(rule.MOVEMENT_RATE * 2e-4 / 10)
+
+
+@pytest.mark.parametrize(
+    ("settings", "rate"), [([], 5e-5), (["student.merge={scale: 1}"], 5e-5), (["student.merge=null"], 2e-4)]
+)
+def test_a_merged_start_gets_a_gentle_rate_however_far_the_teachers_moved(tmp_path, models, settings, rate):
+    far_moved = rule.Weights(1000, {"left": 1e-2, "right": 2e-2}, {"left": 0.1, "right": 0.2})
+    config = decided(auto(tmp_path, models, "training.updates=100", *settings), far_moved, {"a": NEAR, "b": FAR})
+    assert config.training.learning_rate == pytest.approx(rate)
 
 
 @pytest.mark.parametrize("answers", [{"a": NEAR, "b": FAR}, {}], ids=["one is far", "not measured"])
