@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH):$(CURDIR)/.tools/bin
+# The tests start many processes, and some environments are installed uncompiled, so Python must keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-fast lint format protos test-demo test-tictactoe chaos test-sglang test-gpu test-install constraints
 .PHONY: bench bench-gpu images test-cluster test-monitoring chart-schema dashboards docs test-models test-oldest
@@ -95,9 +97,8 @@ test-models: setup .tools/templates/.installed
 	touch $@
 
 # The invariants and the fast paths on the oldest torch and transformers that pyproject.toml allows.
-# Python compiles only the modules that it imports, and keeps them for the processes that follow.
 test-oldest: setup .tools/oldest/.installed
-	PYTHONDONTWRITEBYTECODE= .tools/oldest/bin/python -m pytest --numprocesses 2 --dist worksteal \
+	.tools/oldest/bin/python -m pytest --numprocesses 2 --dist worksteal \
 	  tests/oldest_lane tests/test_invariants.py tests/models/test_fast_paths.py tests/models/test_tuned_paths.py $(ARGS)
 
 # Every other package is that of .venv. PyPI has torch 2.11 only with CUDA, so this takes 4.5 GB.

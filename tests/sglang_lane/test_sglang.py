@@ -69,7 +69,6 @@ def environment():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SGLANG_ADMIN_API_KEY", "a-test-key")
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Compiling SGLang is half of a server's start-up.
         yield
 
 
