@@ -77,6 +77,9 @@ class ScheduleConfig(Section):
     """The number of updates over which the learning rate rises linearly to `training.learning_rate`."""
     final_ratio: Share = 0.0
     """The learning rate at the end of the decay, as a fraction of `training.learning_rate`."""
+    on_policy_ratio: Share = 1.0
+    """The factor by which the scheduled rate is multiplied once `training.teacher_warmup` has ended. It has no effect
+    in a run without that warm-up."""
 
 
 class TrainingConfig(Section):

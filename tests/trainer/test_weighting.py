@@ -79,3 +79,12 @@ def test_rewards_are_compared_within_their_own_group(tmp_path, models):
 def test_learning_rate_schedules(schedule, expected):
     training = TrainingConfig(updates=6, learning_rate=1, schedule=ScheduleConfig(**schedule))
     assert [learning_rate(training, update) for update in range(1, 7)] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("teacher_warmup", "expected"), [(3, [0.5, 1, 1, 0.075, 0.05, 0.025]), (0, [0.5, 1, 1, 0.75, 0.5, 0.25])]
+)
+def test_the_rate_can_step_down_when_the_student_goes_on_policy(teacher_warmup, expected):
+    schedule = ScheduleConfig(type="linear", warmup_updates=2, on_policy_ratio=0.1)
+    training = TrainingConfig(updates=6, learning_rate=1, teacher_warmup=teacher_warmup, schedule=schedule)
+    assert [learning_rate(training, update) for update in range(1, 7)] == pytest.approx(expected)
