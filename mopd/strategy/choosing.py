@@ -6,7 +6,7 @@ from typing import Any
 from mopd.base.logs import log
 from mopd.base.run_folder import RunFolder, read_document
 from mopd.config import AdvantageConfig, CandidateConfig, DistillationConfig, RunConfig, TopkKlConfig
-from mopd.config.choices import with_choices
+from mopd.config.choices import is_open, with_choices
 from mopd.evaluation import merged_start
 from mopd.runs.manifest import pinned, record_choices
 from mopd.strategy import measuring, rule
@@ -46,6 +46,8 @@ def _own_objective_keys(config: RunConfig) -> list[str]:
     """The keys that come with whichever objective mopd chooses."""
     keys = {key for kind in (CandidateConfig, TopkKlConfig, AdvantageConfig) for key in kind.model_fields}
     keys -= DistillationConfig.model_fields.keys()
+    if is_open(config, "objective.reduction"):
+        keys.add("reduction")
     return [f"objective.{key}" for key in sorted(keys - {"type"}) if config.chooses_objective]
 
 

@@ -121,6 +121,9 @@ def choose_training(config: RunConfig, weights: Weights, answers: Mapping[str, A
     elif goes_forward:
         objective = {"objective.type": "topk_kl", "objective.direction": "forward"}
         choices.append(Choice(objective, "Forward KL also teaches the tokens that a far student never tries."))
+        if config.student.merge and config.chooses_objective:
+            reason = "Every token counts equally, which favours the long answers that a merge most often gets wrong."
+            choices.append(Choice({"objective.reduction": "token"}, reason))
     elif is_far:
         reason = "`domain_weights: gap` rules out forward KL, and this is the safest reverse KL for a far student."
         choices.append(Choice({"objective.type": "topk_kl"}, reason))

@@ -23,5 +23,5 @@ domains:
     completion_template: "{% for slot in slots %} {{ slot.name }} = {{ slot.value | trim }};{% endfor %}"
     task: exact
     max_tokens: 64
-    samples_per_update: 8
+    samples_per_update: 16
 training: {updates: 300, eval_every: 0, checkpoint_every: 0}

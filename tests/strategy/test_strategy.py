@@ -75,6 +75,20 @@ def test_a_merged_start_gets_a_gentle_rate_however_far_the_teachers_moved(tmp_pa
     assert config.training.learning_rate == pytest.approx(rate)
 
 
+@pytest.mark.parametrize(
+    ("settings", "answers", "reduction"),
+    [
+        ([], FAR, "token"),
+        ([], NEAR, "sequence"),
+        (["student.merge=null"], FAR, "sequence"),
+        (["objective.type=topk_kl"], FAR, "sequence"),
+        (["objective.reduction=sequence"], FAR, "sequence"),
+    ],
+)
+def test_a_merge_that_is_still_far_counts_every_token_equally(tmp_path, models, settings, answers, reduction):
+    assert decided(auto(tmp_path, models, *settings), OWN, {"a": answers}).objective.reduction == reduction
+
+
 @pytest.mark.parametrize("answers", [{"a": NEAR, "b": FAR}, {}], ids=["one is far", "not measured"])
 def test_far_strangers_give_a_warm_up_and_forward_kl(tmp_path, models, answers):
     config = decided(auto(tmp_path, models, "training.updates=100"), FOREIGN, answers)
@@ -185,6 +199,7 @@ def test_a_run_prints_its_choices_and_keeps_them_when_it_resumes_from_its_mirror
     manifest = read_json(output / "manifest.json")
     assert all(reason in errors for reason in manifest["choices"]["reasons"]) and "were trained from" in errors
     assert manifest["merge"]["teachers"] == manifest["config"]["student"]["merge"]["teachers"] == ["left", "right"]
+    assert "objective.reduction" in manifest["choices"]["open"]  # Seeds that chose differently are one variant.
     rate = manifest["choices"]["settings"]["training.learning_rate"]
     assert read_lines(output / "metrics.jsonl")[0]["learning_rate"] == rate
     with pytest.raises(InputError, match="holds another run"):
