@@ -15,10 +15,19 @@ def describe_distances(config: RunConfig, kl: Mapping[str, float]) -> tuple[list
         when = "after the warm-up, the student is" if config.training.teacher_warmup else "the student starts"
         notes.append(f"{domain}: {when} {nats:.3f} nats a token from teacher {teacher} (reverse KL{noise}).")
         if nats > FAR and config.objective.needs.teacher and not config.teacher_ranks:
-            cure = "leave `objective` unset" if config.strategy else "set `strategy: auto` and leave `objective` unset"
             warnings.append(
                 f"teacher {teacher} is far from the student on {domain}. Reverse KL teaches only what the student "
-                f"already tries: {cure}. Or by hand, use 'objective={{type: topk_kl, direction: forward}}', "
-                "`student.merge` or `training.teacher_warmup`."
+                f"already tries: {_cure(config)}"
             )
     return notes, warnings
+
+
+def _cure(config: RunConfig) -> str:
+    if not all(map(config.scores_top_k, config.routed_teachers)):  # Such a teacher rules out forward KL.
+        verb = "raise" if config.training.teacher_warmup else "set"
+        return f"if the student does not improve, {verb} `training.teacher_warmup`."
+    cure = "leave `objective` unset" if config.strategy else "set `strategy: auto` and leave `objective` unset"
+    return (
+        f"{cure}. Or by hand, use 'objective={{type: topk_kl, direction: forward}}', `student.merge` or "
+        "`training.teacher_warmup`."
+    )

@@ -126,10 +126,12 @@ class Health:
     def _cure(self) -> str:
         config = self._config
         cure = f"Start again with a lower training.learning_rate than {config.training.learning_rate:g}"
-        if config.objective.needs.teacher and not config.teacher_ranks:
-            start = "`strategy: auto`, " * (not config.strategy) + "`student.merge` or " * (not config.student.merge)
-            cure += f". If the teacher is far away, use {start}'objective={{type: topk_kl, direction: forward}}'"
-        return f"{cure}."
+        if not config.objective.needs.teacher or config.teacher_ranks:
+            return f"{cure}."
+        if not all(map(config.scores_top_k, config.routed_teachers)):  # Such a teacher rules out forward KL.
+            return f"{cure}. If the teacher is far away, give more updates to `training.teacher_warmup`."
+        start = "`strategy: auto`, " * (not config.strategy) + "`student.merge` or " * (not config.student.merge)
+        return f"{cure}. If the teacher is far away, use {start}'objective={{type: topk_kl, direction: forward}}'."
 
 
 def last_is_worse(evaluations: Sequence[Row], best: int | None) -> str | None:
