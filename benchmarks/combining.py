@@ -101,6 +101,7 @@ class Comparison:
             | domain.model_dump(include={"samples_per_update", "max_tokens"})
             for name, domain in self.config.trained_domains.items()
         }
+        objective = objective | self.config.objective.model_dump(include={"reduction"}, exclude_unset=True)
         run = self._train(folder, self.start, rate, {"domains": domains, "objective": objective, **more})
         return run.model_path, self._start_cost + self._trained(run.metrics, EXTRAPOLATED if more else ON_POLICY)
 
