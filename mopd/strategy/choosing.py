@@ -36,7 +36,8 @@ def prepare(config: RunConfig) -> dict[str, Any]:
         "reasons": [choice.describe() for choice in choices],
         "measured": measured,
     }
-    record["open"] = rule.open_keys(config) + _own_objective_keys(config)
+    occasional = [key for key in rule.OCCASIONAL_KEYS if is_open(config, key)]
+    record["open"] = rule.open_keys(config) + _own_objective_keys(config) + occasional
     record_choices(config, record)
     log.info("chosen", **record)
     return record
@@ -46,8 +47,6 @@ def _own_objective_keys(config: RunConfig) -> list[str]:
     """The keys that come with whichever objective mopd chooses."""
     keys = {key for kind in (CandidateConfig, TopkKlConfig, AdvantageConfig) for key in kind.model_fields}
     keys -= DistillationConfig.model_fields.keys()
-    if is_open(config, "objective.reduction"):
-        keys.add("reduction")
     return [f"objective.{key}" for key in sorted(keys - {"type"}) if config.chooses_objective]
 
 

@@ -18,6 +18,8 @@ KEYS = (
     "training.learning_rate",
     "training.schedule.type",
 )
+# These are chosen only in some cases, and otherwise keep their defaults.
+OCCASIONAL_KEYS = ("objective.reduction", "training.schedule.on_policy_ratio")
 
 # A teacher whose weights differ from the student's by less than this share of their size was trained from them.
 DESCENDED = 0.3
@@ -31,6 +33,7 @@ WIDTH_RATE = 0.2
 MOVEMENT_RATE = 1.0
 MERGED_RATE = 0.25  # the most that a merged start gets, as a share of the highest rate
 NEAR_RATE = 0.1  # the share of the highest rate for a near teacher whose weights tell nothing
+SAMPLED_RATE = 0.2  # the share of a warm-up's rate that an objective on the sampled token gets after it
 LORA_RATE = 10.0  # an adapter's rate, as a multiple of that for full weights
 
 
@@ -134,6 +137,9 @@ def choose_training(config: RunConfig, weights: Weights, answers: Mapping[str, A
     if answers and (is_far or (not limited and (config.chooses_objective or config.candidates))):
         choices.append(_choose_top_k(config, answers, by_teacher))
     choices.append(_choose_rate(config, weights, is_far))
+    if limited and is_far and is_open(config, "training.learning_rate"):
+        reason = "The sampled token alone gives noisy gradients, so the rate steps down after any warm-up."
+        choices.append(Choice({"training.schedule.on_policy_ratio": SAMPLED_RATE}, reason))
     if rising := config.training.updates // 20:
         choices.append(Choice({"training.schedule.warmup_updates": rising}, "The rate rises while AdamW settles."))
     choices.append(Choice({"training.schedule.type": "linear"}, "A falling rate averages out the batches' noise."))

@@ -89,6 +89,20 @@ def test_a_merge_that_is_still_far_counts_every_token_equally(tmp_path, models, 
     assert decided(auto(tmp_path, models, *settings), OWN, {"a": answers}).objective.reduction == reduction
 
 
+@pytest.mark.parametrize(
+    ("settings", "answers", "ratio"),
+    [
+        (["teachers.left.vocabulary=own"], FAR, 0.2),
+        (["teachers.left.vocabulary=own"], NEAR, 1),
+        (["teachers.left.vocabulary=own", "training.learning_rate=1e-5"], FAR, 1),
+        ([], FAR, 1),
+    ],
+)
+def test_the_rate_steps_down_if_only_the_sampled_token_is_scored(tmp_path, models, settings, answers, ratio):
+    config = decided(auto(tmp_path, models, *settings), FOREIGN, {"a": answers})
+    assert config.training.schedule.on_policy_ratio == ratio
+
+
 @pytest.mark.parametrize("answers", [{"a": NEAR, "b": FAR}, {}], ids=["one is far", "not measured"])
 def test_far_strangers_give_a_warm_up_and_forward_kl(tmp_path, models, answers):
     config = decided(auto(tmp_path, models, "training.updates=100"), FOREIGN, answers)
@@ -156,6 +170,16 @@ def test_what_it_cannot_choose_for_is_refused(tmp_path, models, setting, message
 
 def test_the_far_teacher_warning_names_the_key(tmp_path, models):
     assert "`strategy: auto`" in describe_distances(auto(tmp_path, models, "strategy=null"), {"a": 3.0})[1][0]
+
+
+@pytest.mark.parametrize(("warmup", "verb"), [(0, "set"), (2, "raise")])
+def test_no_warning_names_an_objective_that_a_teacher_rules_out(tmp_path, models, warmup, verb):
+    settings = ["strategy=null", "objective.type=advantage", "teachers.right.vocabulary=own"]
+    config = auto(tmp_path, models, *settings, f"training.teacher_warmup={warmup}")
+    [warning] = describe_distances(config, {"a": 3.0})[1]
+    assert f"{verb} `training.teacher_warmup`" in warning and "topk_kl" not in warning
+    diverged = Health(config).add({"update": 3, "weight_growth": 100})["diverged"]
+    assert "`training.teacher_warmup`" in diverged and "topk_kl" not in diverged
 
 
 def test_weights_tell_descendants_from_strangers(tmp_path, models, family):
