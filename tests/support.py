@@ -151,6 +151,7 @@ def recipe(folder, models):
     }
     return {
         "output": str(folder / "run"),
+        "strategy": "manual",
         "student": {"model": models["student"]},
         "teachers": {name: {"model": models[name], "engine": {"device": "cpu"}} for name in ("left", "right")},
         "domains": domains,

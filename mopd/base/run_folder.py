@@ -57,6 +57,15 @@ class RunFolder:
         summary = self.read_summary() if self.model.exists() else {}
         return summary.get("status") == "completed" and summary["updates"] == updates
 
+    def has_begun(self) -> bool:
+        """Whether the run's settings are fixed: it has a checkpoint or a model, or has gone back to its start."""
+        return bool(self.checkpointed_updates()) or self.model.exists() or self.is_back_at_start()
+
+    def is_back_at_start(self) -> bool:
+        """Whether the run has diverged, and is trying again from its starting weights."""
+        manifest = read_if_whole(self.manifest)
+        return bool(manifest.get("setbacks")) and not manifest.get("checkpointed")
+
     def read_summary(self) -> dict[str, Any]:
         """Returns the summary, or an empty dict if it is missing or damaged. It can be rebuilt from a checkpoint."""
         return read_if_whole(self.summary)

@@ -26,7 +26,7 @@ def _cure(config: RunConfig) -> str:
     if not all(map(config.scores_top_k, config.routed_teachers)):  # Such a teacher rules out forward KL.
         verb = "raise" if config.training.teacher_warmup else "set"
         return f"if the student does not improve, {verb} `training.teacher_warmup`."
-    cure = "leave `objective` unset" if config.strategy else "set `strategy: auto` and leave `objective` unset"
+    cure = "leave `objective` unset" if config.is_auto else "set `strategy: auto` and leave `objective` unset"
     return (
         f"{cure}. Or by hand, use 'objective={{type: topk_kl, direction: forward}}', `student.merge` or "
         "`training.teacher_warmup`."

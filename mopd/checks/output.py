@@ -54,11 +54,13 @@ def refuse_overwriting(config: RunConfig) -> None:
 
 def refuse_starting_again(folder: RunFolder) -> None:
     """Refuses to restart from update 0 if the run once had a checkpoint. Call it when there is none to resume from."""
-    recorded = folder.manifest.exists() and read_document(folder.manifest).get("checkpointed")
+    if folder.is_back_at_start():
+        return
+    manifest = read_document(folder.manifest) if folder.manifest.exists() else {}
     # Earlier releases recorded only the time that a checkpoint took.
     timed = any("checkpoint" in row.get("seconds_by_phase", ()) for row in readable_lines(folder.metrics))
     timed |= "checkpoint" in folder.read_summary().get("seconds", ()) and folder.read_summary()["status"] != "failed"
-    if recorded or timed or folder.checkpointed_updates():
+    if manifest.get("checkpointed") or (timed and "rows" not in manifest) or folder.checkpointed_updates():
         raise InputError(
             f"output: every checkpoint of the run in {folder.root} is damaged or gone. Put one back into "
             f"{folder.checkpoints}, or to start again from update 0, remove the folder or choose another"

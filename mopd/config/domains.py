@@ -161,6 +161,9 @@ class DomainConfig(Section):
     try_task: bool = True
     """Whether the checks before a run call the task with a trial response. Set it to false if, for example, each call
     costs money."""
+    grade_training: bool = False
+    """Whether to call your own reward function on training samples when the loss does not read rewards. By default, it
+    is then called only in evaluations."""
     tools: Annotated[tuple[str, ...], BeforeValidator(_listed), AfterValidator(_name_functions)] = ()
     """The Python functions that the model may call as [tools](tools.md), each as `file.py:name` or `module:name`. The
     `task` grades the first reply that calls none."""

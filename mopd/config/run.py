@@ -45,9 +45,15 @@ class RunConfig(Section):
     mirror: Annotated[Location, AfterValidator(_is_url)] | None = None
     """A URL, such as `s3://bucket/run`, to which the checkpoints and the final model are
     [copied](data.md#the-mirror)."""
-    strategy: Literal["auto"] | None = None
-    """With `auto`, mopd measures the student against its teachers and [chooses](strategy.md) those of the start, the
-    warm-up, the objective, `top_k` and the learning rate that the config does not set."""
+    strategy: Literal["auto", "manual"] | None = None
+    """With `auto`, mopd measures your models and data, and [chooses](strategy.md) the settings that the config leaves
+    out. With `manual`, those keep the defaults on this page. The default is `auto`, unless the config sets both
+    `objective.type` and `training.learning_rate`."""
+    on_change: Literal["refuse", "restart", "continue"] = "refuse"
+    """What to do if `output` holds a run of [other settings, models, data or
+    code](provenance.md#when-something-has-changed). `refuse` exits with status 2. `restart` moves that run to
+    `OUTPUT.1` and starts a new one. `continue` goes on if only your code has changed, and scores the baseline and the
+    teachers again."""
     student: StudentConfig
     """The model that is trained."""
     teachers: Annotated[dict[Name, TeacherConfig], AfterValidator(with_references)] = Field(default_factory=dict)
@@ -211,10 +217,15 @@ class RunConfig(Section):
         return self.model_copy(update={"objective": objective, "domains": domains})
 
     @property
+    def is_auto(self) -> bool:
+        """Whether mopd chooses the settings that the config leaves out."""
+        return self.strategy == "auto"
+
+    @property
     def chooses_objective(self) -> bool:
         """Whether `strategy: auto` may choose the objective: the config has no key that belongs to just one."""
         given = self.objective.model_fields_set if self.is_set("objective") else set()
-        return bool(self.strategy) and given <= DistillationConfig.model_fields.keys()
+        return self.is_auto and given <= DistillationConfig.model_fields.keys()
 
     def is_set(self, key: str) -> bool:
         """Whether the user gave this dotted key a value, even if that is its default or null."""
@@ -332,12 +343,12 @@ class RunConfig(Section):
             )
         if self.teacher_ranks and not self.routes:
             raise ValueError("objective.candidates: the teacher's top-k tokens need a teacher; add one to `teachers`")
-        for key, used in {"strategy": self.strategy, "training.teacher_warmup": self.training.teacher_warmup}.items():
+        for key, used in {"strategy": self.is_auto, "training.teacher_warmup": self.training.teacher_warmup}.items():
             if used and not (needs.teacher and self.routes):
                 raise ValueError(
                     f"{key}: it is for distillation, and {self.objective.type} has no teacher here; remove it"
                 )
-        if self.strategy and self.training.optimizer != "adamw" and not self.is_set("training.learning_rate"):
+        if self.is_auto and self.training.optimizer != "adamw" and not self.is_set("training.learning_rate"):
             raise ValueError("training.learning_rate: `strategy: auto` can choose it only for adamw, so set it")
         if (
             self.warmup if self.training.teacher_warmup else self

@@ -130,7 +130,7 @@ class Health:
             return f"{cure}."
         if not all(map(config.scores_top_k, config.routed_teachers)):  # Such a teacher rules out forward KL.
             return f"{cure}. If the teacher is far away, give more updates to `training.teacher_warmup`."
-        start = "`strategy: auto`, " * (not config.strategy) + "`student.merge` or " * (not config.student.merge)
+        start = "`strategy: auto`, " * (not config.is_auto) + "`student.merge` or " * (not config.student.merge)
         return f"{cure}. If the teacher is far away, use {start}'objective={{type: topk_kl, direction: forward}}'."
 
 

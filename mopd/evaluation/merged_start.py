@@ -108,7 +108,7 @@ def _choose_scale(
     try:
         trials = _try_scales(config, write, folder)
     except torch.OutOfMemoryError:
-        if not config.strategy:
+        if not config.is_auto:
             raise
         log.warning("scales_not_tried", cause="the model does not fit one GPU, so the teachers are averaged")
         return 1 / len(config.merged_teachers), []

@@ -27,7 +27,8 @@ from mopd.models.replies import held_out_replies
 from mopd.models.tokenizer import Tokenizer
 from mopd.playing.answering import Answerer
 from mopd.playing.referee import try_task
-from mopd.runs.manifest import pinned, settled
+from mopd.runs.decisions import settled
+from mopd.runs.manifest import pinned
 from mopd.runs.stored_models import described
 from mopd.tasks import TASKS
 from mopd.v1.generation_pb2 import Answer, Questions

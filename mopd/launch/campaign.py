@@ -14,7 +14,8 @@ from mopd.reports import display
 from mopd.reports.comparing.comparison import check_same_data, compare
 from mopd.reports.comparing.runs import Run, describe_data
 from mopd.reports.comparison import claim_page
-from mopd.runs.manifest import counted, data_digests, differences, pinned, record_test_data, settled
+from mopd.runs.decisions import settled
+from mopd.runs.manifest import counted, data_digests, differences, pinned, record_test_data
 from mopd.runs.mirror import Mirror
 from mopd.runs.provenance import describe_models, describe_user_code, refuse_changes
 from mopd.runs.run_export import mend_export

@@ -14,11 +14,11 @@ from mopd.base.locations import shown, split_task
 from mopd.base.logs import redact
 from mopd.base.run_folder import RunFolder, digest_files, read_document, write_document
 from mopd.config import DatasetConfig, RunConfig
-from mopd.config.choices import with_choices
 from mopd.config.config_file import build_config
 from mopd.data import with_updates
 from mopd.data.files import digest
 from mopd.data.pins import describe_datasets, pin_datasets
+from mopd.runs.decisions import settled
 from mopd.runs.provenance import describe_files, describe_models, describe_software, pin, refuse_changes
 
 # Settings that may differ when a run is resumed: they change how it runs, not what it learns or how that is measured.
@@ -26,6 +26,7 @@ MAY_CHANGE = (
     "output",
     "mirror",
     "restarts",
+    "on_change",
     "buffer.*",
     "timeouts.*",
     "tracking.*",
@@ -44,6 +45,7 @@ MAY_CHANGE = (
     "sampling.overlong",
     "grading.*",
     "domains.*.try_task",
+    "domains.*.grade_training",
     "domains.*.ignore_columns",  # Earlier releases ignored these, and a run that they began may go on so.
     "training.ranks",
     "training.shard_ranks",
@@ -65,7 +67,7 @@ MAY_CHANGE = (
 )
 
 # The entries that a resumed run keeps.
-KEPT = ("started", "export", "export_dtype", "merge", "choices", "setbacks", "fast_paths")
+KEPT = ("started", "export", "export_dtype", "merge", "choices", "rows", "scoring", "setbacks", "fast_paths")
 
 SECRET = r"[\w-]*(?:key|token|secret|password)"
 HIDDEN = "<redacted>"
@@ -83,10 +85,11 @@ def write_manifest(config: RunConfig, hardware: dict[str, Any] | None = None) ->
     models = describe_models(config, before.get("models", {})) if hardware else {}
     setting, earlier = {**describe_software(config), "hardware": hardware}, []
     kept: dict[str, Any] = {"started": datetime.now(UTC).isoformat(timespec="seconds")}
-    if saved := folder.saved_updates():
+    if folder.has_begun():
+        saved = folder.saved_updates() or [0]
         refuse_changes(before.get("models", {}), models)
         kept |= {key: before[key] for key in KEPT if key in before}
-        kept |= {"checkpointed": True}
+        kept |= {"checkpointed": True} if folder.saved_updates() else {}
         if "export" in before:  # Earlier releases left this to the config, which is about to be replaced.
             kept.setdefault("export_dtype", before["config"]["training"]["export_dtype"])
         earlier = before.get("earlier", [])
@@ -100,17 +103,7 @@ def write_manifest(config: RunConfig, hardware: dict[str, Any] | None = None) ->
 
 
 def record_merge(folder: RunFolder, merge: dict[str, Any]) -> None:
-    _add_to_manifest(folder, merge=merge)
-
-
-def record_choices(config: RunConfig, choices: dict[str, Any]) -> None:
-    """Stores what mopd chose, and fills it into the manifest's config."""
-    settings = public_settings(with_choices(pinned(config), choices["settings"]))
-    _add_to_manifest(RunFolder(config.output), config=settings, choices=choices)
-
-
-def record_setbacks(folder: RunFolder, setbacks: list[dict[str, Any]]) -> None:
-    _add_to_manifest(folder, setbacks=setbacks)
+    add_to_manifest(folder, merge=merge)
 
 
 def record_fast_paths(folder: RunFolder, verdicts: Mapping[str, str]) -> None:
@@ -119,7 +112,7 @@ def record_fast_paths(folder: RunFolder, verdicts: Mapping[str, str]) -> None:
     for key, verdict in sorted(verdicts.items()):
         role, _, name = key.rpartition("/")
         by_role.setdefault(role, {})[name] = verdict
-    _add_to_manifest(folder, fast_paths=by_role)
+    add_to_manifest(folder, fast_paths=by_role)
 
 
 def record_export(
@@ -131,16 +124,16 @@ def record_export(
         for path in (folder.model, folder.adapter)
         if path.is_dir() and (not written or path.name in written)
     }
-    _add_to_manifest(folder, export=export, **({"export_dtype": dtype} if dtype else {}))
+    add_to_manifest(folder, export=export, **({"export_dtype": dtype} if dtype else {}))
 
 
 def record_checkpoint(folder: RunFolder) -> None:
     """Notes that the run has had a checkpoint, so that losing them all does not silently restart it from update 0."""
     if folder.manifest.exists() and not read_document(folder.manifest).get("checkpointed"):
-        _add_to_manifest(folder, checkpointed=True)
+        add_to_manifest(folder, checkpointed=True)
 
 
-def _add_to_manifest(folder: RunFolder, **entries: Any) -> None:
+def add_to_manifest(folder: RunFolder, **entries: Any) -> None:
     write_document(folder.manifest, {**read_document(folder.manifest), **entries})
 
 
@@ -165,20 +158,6 @@ def pinned(config: RunConfig) -> RunConfig:
     with suppress(InputError):  # There is none yet, or it is damaged, which the checks report.
         manifest = read_document(RunFolder(config.output).manifest)
         return pin_datasets(pin(config, manifest.get("models", {})), manifest.get("datasets", {}))
-    return config
-
-
-def settled(config: RunConfig, manifest: Mapping[str, Any] | None = None) -> RunConfig:
-    """Returns the config with the settings that mopd chose when the run began.
-
-    Unless a manifest is passed, they count only once the run has a checkpoint. Until then the config may still change,
-    and each start chooses afresh.
-    """
-    folder = RunFolder(config.output)
-    with suppress(InputError):  # A damaged manifest, or a config that has changed, is reported by the checks.
-        if manifest is None:
-            manifest = read_document(folder.manifest) if folder.checkpointed_updates() or folder.model.exists() else {}
-        return with_choices(config, manifest.get("choices", {}).get("settings", {}))
     return config
 
 

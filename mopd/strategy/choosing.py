@@ -8,7 +8,7 @@ from mopd.base.run_folder import RunFolder, read_document
 from mopd.config import AdvantageConfig, CandidateConfig, DistillationConfig, RunConfig, TopkKlConfig
 from mopd.config.choices import is_open, with_choices
 from mopd.evaluation import merged_start
-from mopd.runs.manifest import pinned, record_choices
+from mopd.runs.manifest import add_to_manifest, pinned, public_settings
 from mopd.strategy import measuring, rule
 
 
@@ -20,12 +20,12 @@ def prepare(config: RunConfig) -> dict[str, Any]:
         merged_start.prepare(with_choices(config, record.get("settings", {})))
         return record
     choices, measured = rule.choose_stops(measuring.stop_tokens(pinned(config))), dict[str, Any]()
-    if config.strategy:
+    if config.is_auto:
         weights = measuring.compare_weights(pinned(config))
         choices += rule.choose_start(config, weights, merged_start.can_choose_scale(config))
     started = with_choices(config, _settings(choices))
     merged_start.prepare(started)
-    if config.strategy:
+    if config.is_auto:
         answers = measuring.compare_answers(merged_start.starting(started, trains=True))
         choices += rule.choose_training(started, weights, answers)
         measured = {"weights": asdict(weights), "answers": {name: asdict(found) for name, found in answers.items()}}
@@ -38,7 +38,7 @@ def prepare(config: RunConfig) -> dict[str, Any]:
     }
     occasional = [key for key in rule.OCCASIONAL_KEYS if is_open(config, key)]
     record["open"] = rule.open_keys(config) + _own_objective_keys(config) + occasional
-    record_choices(config, record)
+    add_to_manifest(folder, config=public_settings(with_choices(pinned(config), record["settings"])), choices=record)
     log.info("chosen", **record)
     return record
 

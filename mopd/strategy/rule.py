@@ -82,7 +82,7 @@ class Answers:
 
 
 def open_keys(config: RunConfig) -> list[str]:
-    return [key for key in KEYS if config.strategy and is_open(config, key)]
+    return [key for key in KEYS if config.is_auto and is_open(config, key)]
 
 
 def choose_stops(stops: Stops) -> list[Choice]:

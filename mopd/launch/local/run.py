@@ -15,7 +15,8 @@ from mopd.launch.local.nursery import Nursery
 from mopd.launch.local.preflight import preflight
 from mopd.launch.local.reporter import TERMINAL, Reporter
 from mopd.reports import display
-from mopd.runs.manifest import counted, read_run, settled
+from mopd.runs.decisions import settled
+from mopd.runs.manifest import counted, read_run
 from mopd.runs.mirror import Mirror
 from mopd.runs.run_export import mend_export
 from mopd.v1.trainer_pb2 import GetStatusResponse
@@ -63,7 +64,7 @@ def _run(config: RunConfig, title: str, nursery: Nursery, reporter: Reporter) ->
         reporter.note(f"{title}: starting from a merge of {', '.join(config.merged_teachers)}{choosing}.")
     elif folder.metrics.exists() and folder.metrics.stat().st_size and not config.mirror:
         reporter.note(f"{title}: the run in {folder.root} never reached a checkpoint, so it starts from update 0.")
-    elif config.strategy:
+    elif config.is_auto:
         reporter.note(f"{title}: measuring the student against its teachers, to choose its settings.")
     told, warned, noted = False, set[str](), set[str]()
 

@@ -4,7 +4,8 @@ from mopd.base.errors import CrashError, InputError
 from mopd.base.logs import log
 from mopd.base.run_folder import RunFolder, read_document
 from mopd.config import RunConfig
-from mopd.runs.manifest import compare_runs, counted, settled
+from mopd.runs.decisions import settled
+from mopd.runs.manifest import compare_runs, counted
 from mopd.runs.run_export import mend_export
 from mopd.wire.process import argument_parser, run_service
 from mopd.wire.serving import Ports

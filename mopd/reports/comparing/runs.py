@@ -160,7 +160,7 @@ def group(runs: Sequence[Run]) -> dict[str, list[Run]]:
     variants: dict[tuple[Path | None, str], list[Run]] = defaultdict(list)
     for run in runs:
         home, settings = _campaign_folder(run), run.settings()
-        if run.config.strategy:  # Its choices depend on the seed, so only what the user set defines the variant.
+        if run.config.is_auto:  # Its choices depend on the seed, so only what the user set defines the variant.
             left_open = tuple(run.manifest.get("choices", {}).get("open", ()))
             settings = {key: value for key, value in settings.items() if not key.startswith(left_open)}
         if home:  # A campaign may have been resumed with different timeouts or replicas.

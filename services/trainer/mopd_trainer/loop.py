@@ -15,7 +15,7 @@ def train(trainer: Trainer) -> None:
         trainer.publish()  # The initial or the resumed weights. The first version announced opens the run.
         if trainer.update == 0 or due(training.eval_every, trainer.update):
             trainer.evaluate()
-        if trainer.config.strategy:
+        if trainer.config.is_auto:
             trainer.checkpoint()  # There is then always one to go back to.
         for update in range(trainer.update + 1, training.updates + 1):
             batch = trainer.take(update)

@@ -17,8 +17,9 @@ from mopd.checks.output import refuse_overwriting, refuse_starting_again
 from mopd.config import RunConfig
 from mopd.config.choices import with_choices
 from mopd.evaluation import merged_start
+from mopd.runs.decisions import settled
 from mopd.runs.hardware import describe_hardware
-from mopd.runs.manifest import counted, differences, settled, write_manifest
+from mopd.runs.manifest import counted, differences, write_manifest
 from mopd.runs.mirror import Mirror
 from mopd.runs.run_export import mend_export
 from mopd.strategy import choosing

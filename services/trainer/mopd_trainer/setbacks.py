@@ -5,7 +5,7 @@ from typing import Any
 from mopd.base.logs import log
 from mopd.base.run_folder import RunFolder, read_document
 from mopd.config import RunConfig
-from mopd.runs.manifest import record_setbacks
+from mopd.runs.manifest import add_to_manifest
 from mopd_trainer.weights.checkpoints import remove_checkpoint
 
 MOST = 3
@@ -33,8 +33,8 @@ class Setbacks:
 
     def __init__(self, config: RunConfig) -> None:
         self._config, self._folder = config, RunFolder(config.output)
-        self.past = recorded(config) if config.strategy else []
-        self.is_possible = bool(config.strategy) and len(self.past) < MOST
+        self.past = recorded(config) if config.is_auto else []
+        self.is_possible = config.is_auto and len(self.past) < MOST
 
     def protected(self, sound_until: int) -> list[int]:
         """The checkpoints to keep: the last good one, and the next, which may yet prove to be good."""
@@ -49,6 +49,6 @@ class Setbacks:
             remove_checkpoint(self._folder.checkpoint(later))
         rate = self._config.training.learning_rate / RATE_FACTOR
         setback = {"at": update, "to": good[0], "cause": cause, "learning_rate": rate}
-        record_setbacks(self._folder, [*self.past, setback])
+        add_to_manifest(self._folder, setbacks=[*self.past, setback])
         log.warning("going_back", **setback)
         return describe(setback)

@@ -63,7 +63,7 @@ class Trainer:
         self.record = Record(config, self._checkpoints.restore(), writes=ranks.leads)
         self._history = self.record.history
         self._published, self._saved = -1, self.update
-        if config.strategy and not ranks.gather(RunFolder(config.output).saved_updates())[0]:
+        if config.is_auto and not ranks.gather(RunFolder(config.output).saved_updates())[0]:
             self._saved = -1
         self._history.choices = list((choices or {}).get("reasons", []))
         self._setbacks = setbacks.Setbacks(config) if ranks.leads else None
@@ -172,7 +172,7 @@ class Trainer:
             told = cause and self._setbacks and self._setbacks.go_back(update, cause, self.record.health.sound_until)
             return [told.encode()] if isinstance(told, str) else []
 
-        if self.config.strategy and (told := self._ranks.lead(go_back)):
+        if self.config.is_auto and (told := self._ranks.lead(go_back)):
             raise SetbackError(f"{told[0].decode()} Start the trainer again to go on from there")
 
     def _protected(self) -> list[int]:
