@@ -48,10 +48,10 @@ class RunFolder:
     def checkpoint(self, update: int) -> Path:
         return self.checkpoints / f"update-{update:06d}"
 
-    def set_aside(self, update: int) -> Path:
-        """Renames a damaged checkpoint so that nothing loads or prunes it, and returns its new path."""
+    def set_aside(self, update: int, why: str = "torn") -> Path:
+        """Renames a bad checkpoint so that nothing loads or prunes it, and returns its new path."""
         path = self.checkpoint(update)
-        return path.rename(path.with_name(f"torn-{path.name}-{uuid.uuid4().hex[:6]}"))
+        return path.rename(path.with_name(f"{why}-{path.name}-{uuid.uuid4().hex[:6]}"))
 
     def is_finished(self, updates: int) -> bool:
         summary = self.read_summary() if self.model.exists() else {}
@@ -64,7 +64,8 @@ class RunFolder:
     def is_back_at_start(self) -> bool:
         """Whether the run has diverged, and is trying again from its starting weights."""
         manifest = read_if_whole(self.manifest)
-        return bool(manifest.get("setbacks")) and not manifest.get("checkpointed")
+        setbacks = manifest.get("setbacks", [])
+        return bool(setbacks) and not (setbacks[-1].get("stopped") or manifest.get("checkpointed"))
 
     def read_summary(self) -> dict[str, Any]:
         """Returns the summary, or an empty dict if it is missing or damaged. It can be rebuilt from a checkpoint."""

@@ -2,7 +2,7 @@
 
 import inspect
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -17,6 +17,7 @@ from mopd.checks.machine import Hardware, check_machine, plan_memory
 from mopd.checks.output import check_output
 from mopd.checks.servers import check_servers, describe_teacher, probe_teachers
 from mopd.config import RunConfig
+from mopd.config.choices import settings_of, with_choices
 from mopd.data import with_updates
 from mopd.models.compatibility import compare_teacher
 from mopd.models.hub import check_weights, skeleton
@@ -27,8 +28,10 @@ from mopd.models.weight_files import refuse_false_tie
 from mopd.playing.toolbox import toolbox
 from mopd.runs.manifest import pinned
 from mopd.runs.mirror import Mirror
+from mopd.runs.plan import plan_run
 from mopd.runs.stored_models import described
 from mopd.runs.tracking import check_trackers
+from mopd.strategy.choosing import choose_unmeasured
 from mopd.strategy.rule import open_keys
 from mopd.tasks import user_code
 from mopd.v1.teacher_pb2 import DescribeResponse
@@ -49,18 +52,23 @@ def check(config: RunConfig, hardware: Hardware | None = None, machine: bool = T
     """
     if not config.trained_domains:
         raise InputError("domains: none has `train` rows; add them, or only score a model with `mopd eval`")
-    config, epochs = pinned(config), config.training.epochs
-    data, warnings = survey_data(config)
-    for survey in data.values():  # The hashes are no longer needed, and for a million rows they take real memory.
-        survey.prompts = survey.prompts[:0].copy()
+    given, plan, epochs = pinned(config), plan_run(config), config.training.epochs
+    data, warnings = survey_data(plan.config, plan.rows)
     release_memory()
-    config = with_updates(config, {name: len(data[name, "train"].rows) for name in config.trained_domains})
-    findings = Findings(warnings=warnings)
+    counts = {name: len(data[name, "train"].rows) for name in config.trained_domains}
+    config = with_updates(plan.config, counts)
+    findings = Findings(warnings=[*(fix.describe() for fix in plan.fixes), *plan.warnings, *warnings])
     if epochs:
         findings.notes.append(f"training.epochs: {epochs:g} is {config.training.updates:,} updates")
-    check_output(config, findings.notes, findings.warnings)
-    if unset := open_keys(config):
-        findings.notes.append(f"strategy: when the run starts, mopd will choose {', '.join(unset)}")
+    check_output(
+        given.model_copy(update={"training": with_updates(given, counts).training}), findings.notes, findings.warnings
+    )
+    if not RunFolder(config.output).has_begun():
+        choices = choose_unmeasured(replace(plan, config=config))
+        findings.notes += [choice.describe() for choice in [*plan.choices, *choices]]
+        config = with_choices(config, settings_of(choices))
+        if config.distils and (unset := open_keys(config)):
+            findings.notes.append(f"strategy: when the run starts, mopd will choose {', '.join(unset)}")
     if config.training.teacher_warmup >= config.training.updates:
         findings.warnings.append("training.teacher_warmup covers every update, so the run never goes on-policy.")
     _check_mirror(config, findings)

@@ -1,6 +1,5 @@
-"""The checks that read every row, in one pass that keeps two numbers for each."""
+"""The checks that read every row, in one pass that keeps one number for each."""
 
-import itertools
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,79 +8,56 @@ from typing import Any
 import numpy as np
 
 from mopd.base.errors import InputError, blaming
-from mopd.config import HintConfig, RunConfig, as_text
-from mopd.data import Messages, Row, read_splits
+from mopd.config import HintConfig, RunConfig
+from mopd.data import Messages, Row
 from mopd.data.hints import hinted
 from mopd.data.messages import OTHER_TOOLS
-from mopd.data.row import as_messages, before_last_reply, dig
+from mopd.data.row import as_messages
 from mopd.environments import ENVIRONMENTS
 from mopd.models.chat_template import END_THINK
 from mopd.playing.referee import try_task
+from mopd.runs.dividing import Rows
 from mopd.tasks import TASKS
-from mopd.tasks.tools import load_tools
 
 # Tokenising a large file would take minutes, so only this many of the longest rows, by bytes, are tokenised.
 LONGEST_ROWS = 32
 # A chat template may fail on one kind of row, such as those with tool calls, so one row of each kind is tried too.
 KINDS = 128
-# Where Slime, Miles and TRL say which teacher a row is for.
-TEACHER_FIELDS = ("metadata.opd_teacher", "teacher_id")
-# In a large file, only a sample of the later rows is checked for its teacher, since each teacher has many rows.
-EVERY_ROW_UP_TO, THEN_EVERY = 10_000, 17
 
 
 @dataclass
 class Survey:
     rows: Sequence[Row]
     at_risk: list[Row]  # the first row, the first of each other kind, and then the longest
-    prompts: np.ndarray  # a hash of each row's
     sizes: np.ndarray | None = None  # each row's bytes of text; an environment's rows have none
 
 
-def survey_data(config: RunConfig) -> tuple[dict[tuple[str, str], Survey], list[str]]:
+def survey_data(config: RunConfig, read: Rows) -> tuple[dict[tuple[str, str], Survey], list[str]]:
     """A survey of each domain's splits, and warnings. Raises InputError for the first bad row."""
     surveys: dict[tuple[str, str], Survey] = {}
     warnings: list[str] = []
-    read: dict[str, dict[str, Sequence[Row]]] = {name: {} for name in config.domains}
-    for name, domain in config.domains.items():
-        load_tools(name, domain.tools)
-    for name, split in itertools.product(config.domains, ("train", "eval", "test")):
-        if config.domains[name].has(split):
-            key = f"domains.{name}.{split if getattr(config.domains[name], split) else 'holdout'}"
-            if split not in read[name]:
-                with blaming(key):
-                    read[name] |= read_splits(config.domains[name], split)
-            rows = read[name][split]
-            hint = config.domains[name].hint if split == "train" and name in config.routes else None
-            opening = try_task(config, name, rows[0]) if config.samples or split != "train" else None
-            if opening and config.domains[name].system_prompt:
-                raise InputError(f"domains.{name}.system_prompt: an environment writes its own messages; remove it")
-            with blaming(key):
-                surveys[name, split] = (
-                    _survey_episodes(config.domains[name].task, rows, opening, hint)
-                    if opening
-                    else _survey(config, name, split, rows, hint, warnings)
-                )
-    training = [survey for (_, split), survey in surveys.items() if split == "train"]
-    for (name, split), survey in surveys.items():
-        if split != "train" and training and (overlap := _overlap(survey, training, "training")):
-            warnings.append(f"domains.{name}.{split}: {overlap}")
-        development = surveys.get((name, "eval")) if split == "test" else None
-        if development and (overlap := _overlap(survey, [development], "development")):
-            warnings.append(f"domains.{name}.test: {overlap}")
+    for (name, split), rows in read.items():
+        hint = config.domains[name].hint if split == "train" and name in config.routes else None
+        opening = try_task(config, name, rows[0]) if config.samples or split != "train" else None
+        if opening and config.domains[name].system_prompt:
+            raise InputError(f"domains.{name}.system_prompt: an environment writes its own messages; remove it")
+        with blaming(f"domains.{name}.{split if getattr(config.domains[name], split) else 'holdout'}"):
+            surveys[name, split] = (
+                _survey_episodes(config.domains[name].task, rows, opening, hint)
+                if opening
+                else _survey(config, name, split, rows, hint, warnings)
+            )
     return surveys, warnings
 
 
 def _survey_episodes(task: str | None, rows: Sequence[Row], opening: Row, hint: HintConfig | None) -> Survey:
     """The user's own environment may be costly to start, so it is tried on the first row alone."""
-    episodes = array("q")
     for row in rows:
         if task in ENVIRONMENTS:
             with row.blamed():
                 ENVIRONMENTS[task](row.fields)
         hinted(opening.prompt, row, hint)
-        episodes.append(hash(repr(row.fields)))
-    return Survey(rows, [Row(opening.where, rows[0].fields | opening.fields)], np.asarray(episodes))
+    return Survey(rows, [Row(opening.where, rows[0].fields | opening.fields)])
 
 
 def _survey(
@@ -90,9 +66,7 @@ def _survey(
     domain = config.domains[name]
     sft = split == "train" and not config.samples
     task = domain.task if domain.task in TASKS and not sft else None
-    routed = split == "train" and name in config.routes and not domain.filter
-    watched = next((path for path in TEACHER_FIELDS if routed and dig(rows[0].fields, path) is not None), None)
-    sizes, prompts, teachers = array("i"), array("q"), set[str]()
+    sizes = array("i")
     kinds: dict[object, int] = {}  # the first row of each
     unused: dict[str, str] = {}  # each warning, and the first row that it is about
     for row in rows:
@@ -111,27 +85,16 @@ def _survey(
         if len(kinds) < KINDS:
             kinds.setdefault((kind, "<" in text and ("<|" in text, END_THINK in text)), len(sizes))
         sizes.append(size)
-        asked = before_last_reply(messages) if sft else messages
-        prompts.append(hash(tuple([message["content"].strip() for message in asked if message["role"] != "system"])))
-        is_looked_at = watched and (len(sizes) <= EVERY_ROW_UP_TO or len(sizes) % THEN_EVERY == 0)
-        if watched and is_looked_at and len(teachers) < 8 and (teacher := dig(row.fields, watched)) is not None:
-            teachers.add(as_text(teacher))
     warnings += [f"domains.{name}.{split}: {what} ({where})." for what, where in unused.items()]
     if task in ("exact", "choice") and (reply := rows[0].reply) and not rows[0].grader(task)(reply):
         warnings.append(
             f"domains.{name}.{split}: {task} gives 0 to the row's own reply {reply[:60]!r}, since its label is "
             f"{str(rows[0].label)[:60]!r} ({rows[0].where}); if that is the wrong column, set `fields.label`."
         )
-    if len(teachers) > 1:
-        warnings.append(
-            f"domains.{name}.train: its rows name several teachers ({', '.join(sorted(teachers))}), and all go to "
-            f"{config.routes[name]}; pick its own with `filter: {{{watched}: {min(teachers)}}}`."
-        )
     longest = np.argsort(-np.asarray(sizes), kind="stable")[:LONGEST_ROWS]
     return Survey(
         rows,
         [rows[index] for index in dict.fromkeys([*kinds.values(), *longest.tolist()])],
-        np.asarray(prompts),
         np.asarray(sizes),
     )
 
@@ -160,13 +123,3 @@ def _unused_columns(row: Row, messages: Messages, system_prompt: str | None) -> 
     elif row.system and messages[0]["content"] != row.system:
         unused = "`system_prompt`" if row.system == system_prompt else "its `system` column"
         yield f"a row that begins with a system message keeps it, and {unused} is not used"
-
-
-def _overlap(held_out: Survey, others: list[Survey], kind: str) -> str:
-    shared = np.flatnonzero(np.isin(held_out.prompts, np.concatenate([survey.prompts for survey in others])))
-    if not shared.size:
-        return ""
-    first = int(shared[0])
-    twin = next(s.rows[int(i)] for s in others for i in np.flatnonzero(s.prompts == held_out.prompts[first]))
-    example = f"{held_out.rows[first].where} is {twin.where}"
-    return f"{shared.size:,} of its prompts are also {kind} prompts, which inflates the score ({example})."

@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, PrivateAttr, model_validator
 
 from mopd.base import limits
 from mopd.base.locations import is_url, split_task
 from mopd.config.base import Location, Name, Section, Seed
+from mopd.config.division import Division
 from mopd.config.domains import DomainConfig
 from mopd.config.models import (
     REFERENCE_SUFFIX,
@@ -84,6 +85,24 @@ class RunConfig(Section):
     timeouts: TimeoutsConfig = TimeoutsConfig()
     """The longest time, in seconds, that a run waits for each kind of work."""
 
+    _given: "RunConfig | None" = PrivateAttr(None)
+    _divisions: dict[str, Division] = PrivateAttr(default_factory=dict)
+
+    @property
+    def given(self) -> "RunConfig":
+        """The config as the user wrote it, before mopd filled in its choices."""
+        return self._given or self
+
+    @property
+    def divisions(self) -> dict[str, Division]:
+        """How each domain's rows are divided between training and evaluation. It is empty until that is decided."""
+        return self._divisions
+
+    def decided(self, given: "RunConfig", divisions: dict[str, Division]) -> Self:
+        copy = self.model_copy()
+        copy._given, copy._divisions = given, divisions
+        return copy
+
     @property
     def samples(self) -> bool:
         """Whether the student generates what it trains on."""
@@ -91,7 +110,14 @@ class RunConfig(Section):
 
     @property
     def needs_rollout(self) -> bool:
-        return self.samples or self.evaluates
+        return self.samples or self.evaluates or any(map(self.may_hold_out, self.domains))
+
+    def may_hold_out(self, domain: str) -> bool:
+        """Whether mopd is to hold out rows of this domain by itself, if it has enough."""
+        settings = self.domains[domain]
+        is_measured = settings.task or not self.samples or self.distils
+        is_open = settings.train and not settings.eval and not self.is_set(f"domains.{domain}.holdout")
+        return bool(self.is_auto and is_measured and is_open)
 
     @property
     def evaluates(self) -> bool:
@@ -116,6 +142,10 @@ class RunConfig(Section):
     def needs_reward(self, domain: str) -> bool:
         """Whether the domain's loss reads its task's reward."""
         return self.objective.needs.rewards or self.task_reward_weight(domain) > 0
+
+    @property
+    def distils(self) -> bool:
+        return self.objective.needs.teacher and bool(self.routes)
 
     @property
     def group_size(self) -> int:
@@ -151,8 +181,8 @@ class RunConfig(Section):
     def routes(self) -> dict[str, str]:
         """The name of the teacher that scores each domain.
 
-        It is the teacher that the domain names, or else the one with the domain's name. A domain that is only evaluated
-        may have none. If the objective needs a reference model, that one scores every domain.
+        A domain that is only evaluated may have none. If the objective needs a reference model, that one scores every
+        domain.
         """
         needs = self.objective.needs
         if needs.reference:
@@ -160,10 +190,21 @@ class RunConfig(Section):
         if not needs.teacher or (needs.teacher_is_optional and not self.teachers):
             return {}
         return {
-            name: domain.teacher or name
+            name: self.teacher_of(name)
             for name, domain in self.domains.items()
             if domain.train or domain.teacher or name in self.teachers
         }
+
+    def teacher_of(self, domain: str) -> str:
+        """The teacher that the domain names, or else the one with the domain's name, or else the only one."""
+        others = [name for name in self.teachers if name not in self._reference_entries]
+        is_alone = len(others) == 1 and domain not in self.teachers
+        return self.domains[domain].teacher or (others[0] if is_alone else domain)
+
+    @property
+    def _reference_entries(self) -> set[str]:
+        extrapolated = {name: teacher.extrapolate for name, teacher in self.teachers.items() if teacher.extrapolate}
+        return {entry for name, how in extrapolated.items() for entry in (how.reference, name + REFERENCE_SUFFIX)}
 
     @property
     def references(self) -> dict[str, str]:
@@ -188,8 +229,7 @@ class RunConfig(Section):
     def _names_to_merge(self) -> list[str]:
         if not (merge := self.student.merge):
             return []
-        extrapolated = {name: teacher.extrapolate for name, teacher in self.teachers.items() if teacher.extrapolate}
-        references = {entry for name, how in extrapolated.items() for entry in (how.reference, name + REFERENCE_SUFFIX)}
+        references = self._reference_entries
         return list(merge.teachers or (n for n in self.teachers if n not in references or n in self.routes.values()))
 
     @property
@@ -219,7 +259,9 @@ class RunConfig(Section):
     @property
     def is_auto(self) -> bool:
         """Whether mopd chooses the settings that the config leaves out."""
-        return self.strategy == "auto"
+        if self.strategy:
+            return self.strategy == "auto"
+        return not (self.is_set("objective.type") and self.is_set("training.learning_rate"))
 
     @property
     def chooses_objective(self) -> bool:
@@ -231,11 +273,14 @@ class RunConfig(Section):
         """Whether the user gave this dotted key a value, even if that is its default or null."""
         section: object = self
         for name in key.split("."):
-            if not isinstance(section, Section):
+            if isinstance(section, dict) and name in section:
+                section = section[name]
+            elif not isinstance(section, Section):
                 return True
-            if name not in section.model_fields_set:
+            elif name in section.model_fields_set:
+                section = getattr(section, name)
+            else:
                 return False
-            section = getattr(section, name)
         return True
 
     @property
@@ -343,13 +388,11 @@ class RunConfig(Section):
             )
         if self.teacher_ranks and not self.routes:
             raise ValueError("objective.candidates: the teacher's top-k tokens need a teacher; add one to `teachers`")
-        for key, used in {"strategy": self.is_auto, "training.teacher_warmup": self.training.teacher_warmup}.items():
-            if used and not (needs.teacher and self.routes):
-                raise ValueError(
-                    f"{key}: it is for distillation, and {self.objective.type} has no teacher here; remove it"
-                )
-        if self.is_auto and self.training.optimizer != "adamw" and not self.is_set("training.learning_rate"):
-            raise ValueError("training.learning_rate: `strategy: auto` can choose it only for adamw, so set it")
+        if self.training.teacher_warmup and not self.distils:
+            raise ValueError(
+                f"training.teacher_warmup: it is for distillation, and {self.objective.type} has no teacher here; "
+                "remove it"
+            )
         if (
             self.warmup if self.training.teacher_warmup else self
         ).candidates * self.longest_reply > limits.CANDIDATE_SCORES:

@@ -11,7 +11,8 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 class SamplingConfig(Section):
     max_tokens: PositiveInt = 256
-    """The maximum length of one response, in tokens. A domain's own `max_tokens` overrides it."""
+    """The maximum length of one response, in tokens. A domain's own `max_tokens` overrides it. If you set neither,
+    mopd [fits each domain's limit](strategy.md#length-limits) to its labels and its teacher's answers."""
     max_turns: PositiveInt = 32
     """The maximum number of turns that the student takes in one multi-turn [episode](environments.md). A reply that
     calls [tools](tools.md) is a turn."""
@@ -48,7 +49,8 @@ class SamplingConfig(Section):
 
 class EvaluationConfig(Section):
     max_prompts: PositiveInt | None = None
-    """Evaluates only this many rows, from the start of each domain's data. By default, all rows are evaluated."""
+    """Evaluates only this many of each domain's rows, chosen at random with its `holdout_seed`. By default, all rows
+    are evaluated."""
     max_tokens: PositiveInt | None = None
     """The maximum length of one response during evaluation, in tokens. It overrides both `sampling.max_tokens` and a
     domain's `max_tokens`."""
@@ -90,7 +92,8 @@ class TrainingConfig(Section):
     """The length of the run in passes over the data, as an alternative to `updates`. The run lasts until every domain
     has gone through its rows this many times."""
     learning_rate: NonNegativeFloat = 1e-6
-    """The peak learning rate."""
+    """The peak learning rate. If you leave it out, mopd [chooses one](strategy.md#the-learning-rate), so this default
+    applies only with `strategy: manual`."""
     schedule: ScheduleConfig = ScheduleConfig()
     """The learning rate's warm-up and decay."""
     teacher_warmup: NonNegativeInt = 0

@@ -8,8 +8,10 @@ from fractions import Fraction
 from mopd.base.errors import InputError, blaming
 from mopd.base.locations import BUILT_IN, shown
 from mopd.config import DomainConfig, RunConfig
+from mopd.config.division import Division
 from mopd.data import files, parquet, table, text
-from mopd.data.holdout import hold_out
+from mopd.data.holdout import divide, hold_out
+from mopd.data.marks import prompt_hashes
 from mopd.data.row import Messages, Row
 from mopd.data.rows import Rows
 from mopd.data.selection import Selection
@@ -26,20 +28,27 @@ SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 
 
 def domain_rows(config: RunConfig, name: str, split: str = "train") -> Sequence[Row]:
-    load_tools(name, config.domains[name].tools)  # If one is faulty, the error names its domain.
-    return read_splits(config.domains[name], split)[split]
-
-
-def read_splits(domain: DomainConfig, split: str) -> dict[str, Sequence[Row]]:
-    """The rows of this split, and of any other that comes from the same files: `holdout` divides `train` in two."""
+    """Until the run's rows are divided, `holdout` looks at this domain alone."""
+    domain = config.domains[name]
     stored = "train" if split == "eval" and domain.holdout else split
+    rows, division = stored_rows(name, domain, stored), config.divisions.get(name)
+    if stored != "train":
+        return rows
+    if division is None:
+        division = Division(
+            hold_out(prompt_hashes(rows, domain.holdout_seed), domain.holdout) if domain.holdout else ()
+        )
+    return divide(rows, division)[split == "eval"]
+
+
+def stored_rows(name: str, domain: DomainConfig, split: str) -> Sequence[Row]:
+    """The rows of a split's files that pass the domain's filter, before any are held out."""
+    load_tools(name, domain.tools)
     paths = domain.fields.model_dump(exclude_none=True)
     # A held-out file often has one domain's rows only, so it may lack the filter's fields.
-    selection = Selection(domain.filter, optional=stored != "train")
-    rows = read_rows(getattr(domain, stored), selection, paths, stored, Shaper(paths, domain))
-    if domain.holdout and stored == "train":
-        return dict(zip(("train", "eval"), hold_out(rows, domain.holdout, domain.holdout_seed), strict=True))
-    return {split: rows}
+    selection = Selection(domain.filter, optional=split != "train")
+    with blaming(f"domains.{name}.{split}"):
+        return read_rows(getattr(domain, split), selection, paths, split, Shaper(paths, domain))
 
 
 def read_rows(
@@ -68,8 +77,7 @@ def with_updates(config: RunConfig, rows: Mapping[str, int] | None = None) -> Ru
         return config
     updates = 1
     for name, domain in config.trained_domains.items():
-        with blaming(f"domains.{name}.train"):
-            count = rows[name] if rows else len(domain_rows(config, name))
+        count = rows[name] if rows else len(domain_rows(config, name))
         prompts = domain.samples_per_update // config.group_size
         updates = max(updates, math.ceil(Fraction(str(config.training.epochs)) * count / prompts))
     return config.model_copy(

@@ -3,15 +3,14 @@
 A prompt's hash does not depend on its place in the file or on the file's format, and its duplicates share it.
 """
 
-import hashlib
-import json
 from collections.abc import Iterator, Sequence
 from typing import overload
 
 import numpy as np
 
 from mopd.base.errors import InputError
-from mopd.data.row import Row, as_messages
+from mopd.config.division import Division
+from mopd.data.row import Row
 
 
 class Subset(Sequence[Row]):
@@ -38,28 +37,35 @@ class Subset(Sequence[Row]):
         return self._rows[int(self._indexes[index])]
 
 
-def hold_out(rows: Sequence[Row], size: float, seed: int) -> tuple[Subset, Subset]:
-    """Returns the training rows in file order, and the held-out rows shuffled so that any prefix is a fair sample."""
-    wanted = int(size) if size >= 1 else max(1, round(size * len(rows)))
-    hashes = np.fromiter((_hash(row, seed) for row in rows), np.uint64, len(rows))
-    order = np.argsort(hashes, kind="stable")
+def divide(rows: Sequence[Row], division: Division) -> tuple[Sequence[Row], Subset]:
+    """Returns the training rows in file order, and the held-out rows."""
+    away = [*division.held_out, *division.left_out]
+    training = Subset(rows, np.delete(np.arange(len(rows)), away)) if away else rows
+    return training, Subset(rows, np.array(division.held_out, int))
+
+
+def count_wanted(size: float, rows: int) -> int:
+    return int(size) if size >= 1 else max(1, round(size * rows))
+
+
+def hold_out(hashes: np.ndarray, size: float, avoided: np.ndarray | None = None) -> list[int]:
+    """Takes each row's prompt hash. Returns the rows to hold out, shuffled so that any prefix is a fair sample.
+
+    The rows that `avoided` flags are taken only if the others make up less than half of what is wanted.
+    """
+    wanted, order = count_wanted(size, len(hashes)), np.argsort(hashes, kind="stable")
     _, starts, counts = np.unique(hashes[order], return_index=True, return_counts=True)
+    is_avoided = np.zeros(len(starts), bool) if avoided is None else np.logical_or.reduceat(avoided[order], starts)
     held: list[int] = []
-    for start, count in zip(starts, counts, strict=True):
-        if len(held) + count <= wanted:  # A prompt's duplicates go with it.
-            held += order[start : start + count].tolist()
-        if len(held) == wanted:
+    for prompts in (~is_avoided, is_avoided):
+        if 2 * len(held) >= wanted:
             break
+        for start, count in zip(starts[prompts], counts[prompts], strict=True):
+            if len(held) + count <= wanted:  # A prompt's duplicates go with it.
+                held += order[start : start + count].tolist()
+            if len(held) == wanted:
+                break
     held = held or order[: counts[0]].tolist()
-    if len(held) == len(rows):
-        raise InputError(f"`holdout` takes all {len(rows):,} rows ({len(counts):,} different prompts); lower it")
-    return Subset(rows, np.delete(np.arange(len(rows)), held)), Subset(rows, np.array(held))
-
-
-def _hash(row: Row, seed: int) -> int:
-    if row.fields.get("prompt") is None and row.fields.get("messages") is None:  # An environment's row has no prompt.
-        text = json.dumps({key: str(value) for key, value in row.fields.items() if value is not None}, sort_keys=True)
-    else:
-        text = " ".join(message["content"] for message in as_messages(row.prompt) if message["role"] != "system")
-    words = f"{seed} {' '.join(text.casefold().split())}"
-    return int.from_bytes(hashlib.blake2b(words.encode(errors="surrogatepass"), digest_size=8).digest())
+    if len(held) == len(hashes):
+        raise InputError(f"`holdout` takes all {len(hashes):,} rows ({len(counts):,} different prompts); lower it")
+    return held

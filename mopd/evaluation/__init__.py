@@ -3,13 +3,13 @@
 import asyncio
 import json
 import math
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from statistics import fmean
 from typing import Any, Literal
 
-from mopd.base.order import derive_seed
+from mopd.base.order import PromptOrder, derive_seed
 from mopd.base.samples import mean_metrics
 from mopd.config import EvaluationConfig, RunConfig
 from mopd.data import Row, domain_rows
@@ -30,16 +30,17 @@ class Evaluation:
     samples: int = 1
 
     def rewards(self) -> list[list[float]]:
-        """The rewards of each row's answers. The list is empty if the domain has no task."""
-        rewards = [answer.reward for answer in self.answers if answer.HasField("reward")]
-        return [rewards[start : start + self.samples] for start in range(0, len(rewards), self.samples)]
+        """The rewards of each row's answers. An answer has none if there is no task, or if the task failed on it."""
+        rows = (self.answers[start : start + self.samples] for start in range(0, len(self.answers), self.samples))
+        return [[answer.reward for answer in answers if answer.HasField("reward")] for answers in rows]
 
     def statistics(self) -> dict[str, Any]:
-        rewards = self.rewards()
+        rewards = list(filter(None, self.rewards()))
+        whole = [answers for answers in rewards if len(answers) == self.samples]
         return {
             "samples": self.samples,
             "interval": interval(list(map(fmean, rewards))) if rewards else None,
-            "pass_at_k": pass_at_k(rewards) if rewards else {},
+            "pass_at_k": pass_at_k(whole) if whole else {},
         }
 
     def examples(self, domain: str) -> Iterator[dict[str, Any]]:
@@ -56,16 +57,19 @@ class Evaluation:
                 "reward": answer.reward if answer.HasField("reward") else None,
                 "metrics": dict(answer.metrics),
                 "truncated": answer.truncated,
+                **({"error": answer.error} if answer.failed else {}),
                 **({"turns": json.loads(answer.turns)} if answer.turns else {}),
             }
 
     def figures(self) -> dict[str, Any]:
-        """`score` is the mean reward, or None where the domain has no task."""
-        rewards = [answer.reward for answer in self.answers if answer.HasField("reward")]
+        """`score` is the mean reward of the rows that were scored, or None if there are none."""
+        rewards = [fmean(answers) for answers in self.rewards() if answers]
+        error = next((answer.error for answer in self.answers if answer.failed), None)
         return {
             "score": fmean(rewards) if rewards else None,
             "prompts": len(self.rows),
             "failed": sum(answer.failed for answer in self.answers),
+            **({"first_error": error} if error else {}),
             "truncated": fmean(answer.truncated for answer in self.answers),
             "response_tokens": fmean(sum(answer.mask) for answer in self.answers),
             "metrics": mean_metrics(answer.metrics for answer in self.answers),
@@ -73,13 +77,17 @@ class Evaluation:
 
 
 def held_out_rows(config: RunConfig, split: Split = "eval") -> dict[str, list[Row]]:
-    """The first `evaluation.max_prompts` rows of each domain that has this split."""
+    """Up to `evaluation.max_prompts` rows of each domain that has this split."""
     return {name: domain_held_out(config, name, split)[0] for name, d in config.domains.items() if d.has(split)}
 
 
 def domain_held_out(config: RunConfig, domain: str, split: Split = "eval") -> tuple[list[Row], int]:
     """One domain's rows, and how many `sampling.overlong` has dropped."""
-    rows, most = domain_rows(config, domain, split), config.evaluation.max_prompts
+    stored, most = domain_rows(config, domain, split), config.evaluation.max_prompts
+    rows: Iterable[Row] = stored
+    if most and most < len(stored) and getattr(config.domains[domain], split):  # `holdout` has shuffled its own rows.
+        order = PromptOrder(config.domains[domain].holdout_seed, split, len(stored))
+        rows = (stored[order.locate(place)[1]] for place in range(len(stored)))
     if config.sampling.overlong == "error":
         return list(islice(rows, most)), 0
     from mopd.evaluation.lengths import fitting  # It brings torch, which a report does without.
@@ -110,6 +118,11 @@ async def evaluate(
     ]
     answers = [answer for answers in await asyncio.gather(*map(ask, calls)) for answer in answers]
     return Evaluation(rows, answers, settings.samples)
+
+
+def ungraded(config: RunConfig, domain: str) -> RunConfig:
+    """The config for answers whose reward nothing reads. An environment cannot do without its task."""
+    return config.model_copy(update={"domains": {domain: config.domains[domain].model_copy(update={"task": None})}})
 
 
 def merit(domains: Mapping[str, Mapping[str, Any]]) -> float | None:

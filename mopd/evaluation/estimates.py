@@ -1,8 +1,8 @@
-"""What a set of rewards says about a model: an interval for its score, and pass@k."""
+"""What a set of rewards says about a model: intervals for its score and its change, and pass@k."""
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist, fmean, stdev
+from statistics import NormalDist, fmean, pvariance, stdev
 
 Z = NormalDist().inv_cdf(0.975)
 
@@ -24,6 +24,27 @@ def interval(scores: Sequence[float]) -> list[float] | None:
     if min(scores) >= 0 and max(scores) <= 1:
         low, high = max(low, 0), min(high, 1)
     return [round(low, 9), round(high, 9)]
+
+
+def paired_interval(domains: Sequence[Sequence[tuple[float, float]]]) -> tuple[float, float]:
+    """A 95% interval for the mean over domains of the change. Each has two or more rows' figures, before and after.
+
+    Where every figure is 0 or 1, this is Bonett and Price's interval, which stays wide if no row has changed.
+    Otherwise it is Student's.
+    """
+    centres, variances = [], []
+    for pairs in domains:
+        changes, count = [after - before for before, after in pairs], len(pairs)
+        if {value for pair in pairs for value in pair} <= {0, 1}:
+            changes, count = [*changes, 1, -1], count + 2
+            variances.append(Z**2 * pvariance(changes) / count)
+        else:
+            free = count - 1  # The series for Student's quantile is within 1% from 3 degrees of freedom up.
+            t = {1: 12.71, 2: 4.3}.get(free, Z + 2.372 / free + 2.823 / free**2 + 2.556 / free**3)
+            variances.append(t**2 * stdev(changes) ** 2 / count)
+        centres.append(fmean(changes))
+    spread = math.sqrt(sum(variances)) / len(domains)
+    return round(fmean(centres) - spread, 9), round(fmean(centres) + spread, 9)
 
 
 def pass_at_k(rewards: Sequence[Sequence[float]]) -> dict[str, float]:

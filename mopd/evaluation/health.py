@@ -11,10 +11,12 @@ from typing import Any
 
 from mopd.config import RunConfig
 from mopd.evaluation import merit
+from mopd.evaluation.signal import Signal
+from mopd.evaluation.verdict import MOST_FAILED, failed_share
 
 Row = Mapping[str, Any]
 
-KINDS = ("diverged", "collapsed", "truncated", "low_coverage")
+KINDS = ("diverged", "collapsed", "truncated", "low_coverage", "no_signal")
 RUINOUS = KINDS[:2]
 WINDOW_SAMPLES = 64
 WINDOW_UPDATES = 3
@@ -22,6 +24,7 @@ WINDOW_UPDATES = 3
 WEIGHT_GROWTH = 1.5
 RISE_NATS = 1.0  # of the KL or the loss, on top of doubling
 ENTROPY_RISE = 1.5
+NEARER = 0.5  # A KL or a loss has clearly fallen when it is below this share of what it was.
 # Runs often stumble early and recover, so a sign must last this many updates, or a quarter of a shorter run.
 PATIENCE = 10
 # While forward KL spreads a student out, it rambles for longer. One that never stops again is still reported.
@@ -39,7 +42,10 @@ class Health:
         self._lasted: dict[str, Counter[str]] = defaultdict(Counter)  # by domain and kind, in updates
         self._patience = min(PATIENCE, max(1, config.training.updates // 4))
         self._best_reward: dict[str, float] = {}
+        self._lowest: dict[str, dict[str, float]] = defaultdict(dict)  # by domain, its KL and its loss
+        self._opening: dict[str, dict[str, float]] = {}  # by domain, the figures of its first update alone
         self._warms_up, self._updates = False, 0
+        self.signal = Signal(config)
         self.ruin: str | None = None  # how the run has diverged or collapsed, if it has by now
         self.sound_until = 0  # the last update that is known to be before any such trouble
 
@@ -47,9 +53,11 @@ class Health:
         """Takes each update's row in turn. Returns what is wrong now: a message for each of `KINDS` that applies."""
         if self._warms_up != bool(row.get("teacher_warmup")):  # The figures of the two phases cannot be compared.
             self._warms_up = not self._warms_up
-            for state in (self._recent, self._first, self._lasted, self._best_reward):
+            for state in (self._recent, self._first, self._lasted, self._best_reward, self._lowest, self._opening):
                 state.clear()
         found, self._updates = list(self._of_update(row)), self._updates + 1
+        if warning := self.signal.add(row):
+            found.append(("no_signal", warning))
         for name, figures in row.get("domains", {}).items():
             recent = self._recent[name]
             recent.append(
@@ -58,11 +66,15 @@ class Health:
             while len(recent) > WINDOW_UPDATES and _samples(recent) - recent[0]["samples"] >= WINDOW_SAMPLES:
                 recent.popleft()
             now = _pooled(recent)
+            self._opening.setdefault(name, now)
             # Take the baseline from as few updates as possible, since a run can diverge within its first window.
             if name not in self._first and _samples(recent) >= WINDOW_SAMPLES / 2:
                 self._first[name] = now
             elif len(recent) >= WINDOW_UPDATES and _samples(recent) >= WINDOW_SAMPLES:
                 signs = dict(self._of_domain(name, self._first[name], now))
+                for figure in now.keys() & {"reverse_kl", "loss"} if not self._config.teacher_ranks else ():
+                    before = self._lowest[name].get(figure, self._first[name].get(figure, math.inf))
+                    self._lowest[name][figure] = min(before, now[figure])
                 lasted = self._lasted[name] = Counter({kind: self._lasted[name][kind] + 1 for kind in signs})
                 patience = dict.fromkeys(signs, self._patience)
                 if self._is_spreading(self._first[name], now):
@@ -74,6 +86,31 @@ class Health:
             self.sound_until = max(self.sound_until, self._updates - pooled)
         return {kind: f"{cause}. {self._cure()}" if kind in RUINOUS else cause for kind, cause in reversed(found)}
 
+    def conclude(self, evaluations: Sequence[Row]) -> str | None:
+        """How the last weights are ruined, if they are. There is no time left to recover, so a sign need not last.
+
+        A domain's evaluations have the last word, since they show the last update too.
+        """
+        last = evaluations[-1]["domains"] if len(evaluations) > 1 else {}
+        for name, recent in self._recent.items():
+            now = _pooled(list(recent)[len(recent) == self._updates > 1 :])
+            first = self._first[name] if self._updates > len(recent) and name in self._first else self._opening[name]
+            if name in last:
+                is_learning = not self._config.samples and now.get("loss", 0) < first.get("loss", 0)
+                history = [(e["version"], e["domains"][name]) for e in evaluations]
+                spreads = self._config.teacher_ranks or self._warms_up
+                if fall := _fall(name, history, is_learning, spreads):
+                    self.sound_until = min(self.sound_until, fall[0])
+                    return f"{self._diverged(fall[1])[1]}. {self._cure()}"
+            elif _samples(recent) >= WINDOW_SAMPLES / 4:
+                without_reward = {figure: value for figure, value in now.items() if figure != "reward"}
+                if cause := next(
+                    (c for kind, c in self._of_domain(name, first, without_reward) if kind in RUINOUS), None
+                ):
+                    self.sound_until = min(self.sound_until, self._updates - len(recent))
+                    return f"{cause}. {self._cure()}"
+        return None
+
     def _of_update(self, row: Row) -> Iterator[tuple[str, str]]:
         if (growth := row.get("weight_growth") or 1) > WEIGHT_GROWTH:
             yield self._diverged(f"one update made the weights {growth:.3g} times as large")
@@ -81,24 +118,26 @@ class Health:
             yield self._diverged(f"the student has moved {mismatch:.3g} nats a token from its own recent samples")
 
     def _of_domain(self, name: str, first: Mapping[str, float], now: Mapping[str, float]) -> Iterator[tuple[str, str]]:
-        config = self._config
+        config, before = self._config, {**first, **self._lowest[name]}
+        # A student that nears its teacher is doing as it was told, even if the teacher is unsure or wrong.
+        follows = config.distils and now.get("reverse_kl", 0) < NEARER * first.get("reverse_kl", 0)
 
         def has_risen(figure: str, factor: float, nats: float = RISE_NATS) -> bool:
-            both = figure in now and figure in first
-            return both and not self._is_spreading(first, now) and now[figure] > factor * max(first[figure], 0) + nats
+            both = figure in now and figure in before
+            return both and not self._is_spreading(first, now) and now[figure] > factor * max(before[figure], 0) + nats
 
         def change(figure: str) -> str:
-            return f"from {first[figure]:.2f} to {now[figure]:.2f}"
+            return f"from {before[figure]:.2f} to {now[figure]:.2f}"
 
         if config.objective.needs.teacher and has_risen("reverse_kl", 2):
             yield self._diverged(f"the KL from the teacher of {name} rose {change('reverse_kl')} nats a token")
         if (self._warms_up or not config.samples) and has_risen("loss", 2):
             yield self._diverged(f"the loss rose {change('loss')}")
         best = self._best_reward[name] = max(self._best_reward.get(name, first.get("reward", 0)), now.get("reward", 0))
-        if config.samples and not self._warms_up and has_risen("entropy", 1.5, ENTROPY_RISE):
+        if config.samples and not (self._warms_up or follows) and has_risen("entropy", 1.5, ENTROPY_RISE):
             cause = f"its answers on {name} are turning to noise: their entropy rose {change('entropy')} nats"
             yield "collapsed", f"the student is collapsing: {cause}"
-        elif "reward" in now and best - now["reward"] > max(best / 2, 0.25, 6 * now["reward_error"]):
+        elif "reward" in now and not follows and best - now["reward"] > max(best / 2, 0.25, 6 * now["reward_error"]):
             cause = f"its reward on {name} fell from {best:.2f} to {now['reward']:.2f}"
             yield "collapsed", f"the student is collapsing: {cause}"
         if not self._warms_up and now["truncated"] > first["truncated"] + TRUNCATED_RISE:
@@ -134,12 +173,36 @@ class Health:
         return f"{cure}. If the teacher is far away, use {start}'objective={{type: topk_kl, direction: forward}}'."
 
 
+def _fall(name: str, history: Sequence[tuple[int, Row]], is_learning: bool, spreads: bool) -> tuple[int, str] | None:
+    """From a domain's evaluations by version: the last version that was sound, and how the last one is far worse."""
+    (start_version, start), (_, last) = history[0], history[-1]
+    for figure, title in {"loss": "loss", "reverse_kl": "KL from the teacher"}.items():
+        before, after = start.get(figure), last.get(figure)
+        if before is None or after is None or (spreads and figure != "loss"):
+            continue
+        if not after <= (limit := 2 * max(before, 0) + RISE_NATS):
+            sound = max(version for version, found in history if (found.get(figure) or 0) <= limit)
+            return sound, f"the held-out {title} on {name} rose from {before:.2f} to {after:.2f} nats"
+    scored = [(v, found) for v, found in history if found["score"] is not None and failed_share(found) <= MOST_FAILED]
+    if len(scored) < 2 or scored[-1][1] is not last:
+        return None
+    version, best = max(reversed(scored[:-1]), key=lambda item: item[1]["score"])
+    figures = (figure for figure in ("loss", "reverse_kl") if None not in (best.get(figure), last.get(figure)))
+    nearer = [last[figure] < best[figure] for figure in figures]
+    # A student may rightly be made to unlearn what its start could do. It then gets nearer to its data or its teacher.
+    if any(nearer) or (is_learning and not nearer and version == start_version):
+        return None
+    if best["score"] - last["score"] > max(abs(best["score"]) / 2, 0.25, _spread(best) + _spread(last)):
+        return version, f"its held-out score on {name} fell from {best['score']:.2f} to {last['score']:.2f}"
+    return None
+
+
 def last_is_worse(evaluations: Sequence[Row], best: int | None) -> str | None:
-    """Returns a warning if the last evaluation is significantly below that of version `best`, or of the start."""
+    """Returns a warning if the last evaluation is significantly below that of version `best`."""
     if not evaluations:
         return None
     last = evaluations[-1]
-    for other in (e for version in (best, 0) for e in evaluations if e["version"] == version):
+    for other in (e for e in evaluations if e["version"] == best):
         before, after = merit(other["domains"]), merit(last["domains"])
         if before is None or after is None:
             continue
@@ -152,9 +215,7 @@ def last_is_worse(evaluations: Sequence[Row], best: int | None) -> str | None:
             gap = f"has a held-out loss or KL of {-after:.3f}, against {-before:.3f}"
         else:
             continue
-        if other["version"]:
-            return f"the last model {gap} after update {best}. `mopd export RUN DEST --best` writes that checkpoint."
-        return f"the last model {gap} before training."
+        return f"the last model {gap} after update {best}. `mopd export RUN DEST --best` writes that checkpoint."
     return None
 
 

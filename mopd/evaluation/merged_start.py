@@ -19,13 +19,12 @@ from mopd.base.run_folder import (
     atomic_folder,
     find_model,
     read_document,
-    to_json,
     write_document,
-    write_text,
 )
 from mopd.config import RunConfig
-from mopd.evaluation import held_out_rows, merit
-from mopd.evaluation.offline import answer_rows, score_model
+from mopd.evaluation import merit
+from mopd.evaluation.baseline import score_base, scored_domains
+from mopd.evaluation.offline import score_model
 from mopd.models.merging import merger
 from mopd.runs.manifest import data_digests, pinned, record_merge
 from mopd.runs.provenance import sources
@@ -35,7 +34,6 @@ RECORD = "merge.json"
 # `auto` tries these, and the average.
 SCALES = (0.5, 0.75, 1.0)
 DECIDE_THE_MERGE = {"seed", "student", "domains", "sampling", "evaluation"}
-CHOSEN_LATER = {"sampling": {"stop_token_ids", "merge_stops"}}  # A replica looks for the merge before it knows these.
 
 
 def check_choice(config: RunConfig) -> None:
@@ -57,7 +55,7 @@ def write_merge(config: RunConfig, dest: Path, scale: float | None = None) -> di
     wanted = scale or config.student.merge.scale
     with atomic_folder(dest) as folder, tempfile.TemporaryDirectory(prefix=".merge-", dir=dest.parent) as scratch:
         record: dict[str, Any] = {"teachers": list(config.merged_teachers), "trials": []}
-        measured = config.active_teachers if wanted == "auto" and not _scored_domains(config) else {}
+        measured = config.active_teachers if wanted == "auto" and not scored_domains(config) else {}
         config = loadable(config, teachers=config.merged_teachers | measured, into=Path(scratch))
         with merger(config, Path(scratch)) as write:
             if wanted == "auto":
@@ -79,7 +77,7 @@ def prepare(config: RunConfig) -> None:
         log.info("merging", teachers=list(config.merged_teachers))
         write_merge(pinned(config), folder, record.get("scale"))  # If the merge was lost, reuse its recorded scale.
     if not record:
-        record = {**read_document(folder / RECORD), "folder": folder.name, "base": _score_base(pinned(config))}
+        record = {**read_document(folder / RECORD), "folder": folder.name, "base": score_base(config)}
         record_merge(run, record)
         log.info("merged", scale=record["scale"], trials=record["trials"])
 
@@ -116,7 +114,7 @@ def _choose_scale(
 
 
 def _try_scales(config: RunConfig, write: Callable[[float, Path], None], folder: Path) -> list[dict[str, Any]]:
-    trials, scored = [], _scored_domains(config)
+    trials, scored = [], scored_domains(config)
     judging = config.model_copy(update={"domains": scored}) if scored else config
     for scale in sorted({1 / len(config.merged_teachers), *SCALES}):
         folder.mkdir()
@@ -135,35 +133,15 @@ def _try_scales(config: RunConfig, write: Callable[[float, Path], None], folder:
     return trials
 
 
-def _scored_domains(config: RunConfig) -> dict[str, Any]:
-    return {name: domain for name, domain in config.domains.items() if domain.task and domain.has("eval")}
-
-
-def _score_base(config: RunConfig) -> dict[str, Any]:
-    """Scores the unmerged `student.model`. Recovery is measured from it, but the replicas never serve it."""
-    if not (scored := _scored_domains(config)):
-        return {}
-    config = loadable(config.model_copy(update={"domains": scored}))
-    try:
-        evaluations = answer_rows(config, config.student, None, held_out_rows(config), strict=False, in_process=True)
-    except torch.OutOfMemoryError:
-        log.warning("base_not_scored", cause="the model does not fit one GPU, so the baseline is the merge's")
-        return {}
-    finally:
-        torch.cuda.empty_cache()
-    examples = (example for name, found in evaluations.items() for example in found.examples(name))
-    write_text(RunFolder(config.output).samples / "base.jsonl", "".join(map(to_json, examples)))
-    return {name: found.figures() | found.statistics() for name, found in evaluations.items()}
-
-
 def _recorded(run: RunFolder) -> dict[str, Any]:
-    """The merge in the manifest. It is ignored before the first checkpoint, when the config may still change."""
-    return dict(read_document(run.manifest).get("merge", {})) if run.saved_updates() and run.manifest.exists() else {}
+    """The merge in the manifest. It is ignored until the run has begun, since the config may still change."""
+    return dict(read_document(run.manifest).get("merge", {})) if run.has_begun() and run.manifest.exists() else {}
 
 
 def _locator(config: RunConfig) -> Callable[[], Path]:
     """Names the merge's folder by a hash of its inputs, so that no service picks up an earlier attempt's merge."""
-    run = RunFolder(config.output)
+    run, given = RunFolder(config.output), config.given  # A replica looks for the merge before it knows the choices.
+    config = given.model_copy(update={"student": given.student.model_copy(update={"merge": config.student.merge})})
 
     @cache
     def name() -> str:
@@ -172,7 +150,7 @@ def _locator(config: RunConfig) -> Callable[[], Path]:
         made_from = [
             list(sources(config)),
             [(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats],
-            config.model_dump(mode="json", include=DECIDE_THE_MERGE, exclude=CHOSEN_LATER),
+            config.model_dump(mode="json", include=DECIDE_THE_MERGE),
             data_digests(pinned(config), "train", "eval"),
         ]
         return f"merge-{hashlib.sha256(json.dumps(made_from, sort_keys=True).encode()).hexdigest()[:12]}"

@@ -15,9 +15,10 @@ from mopd.base.terminal import progress_bar
 from mopd.config import ModelConfig, RunConfig, TeacherEngineConfig, TorchEngineConfig
 from mopd.data import Row
 from mopd.data.hints import for_teacher
+from mopd.data.marks import Marks
 from mopd.engines import Engine, Query, Served, create_engine
 from mopd.engines.torch.engine import TorchEngine
-from mopd.evaluation import Evaluation, Split, domain_held_out, evaluate
+from mopd.evaluation import Evaluation, Split, domain_held_out, evaluate, ungraded
 from mopd.evaluation.loading import choose_engine, find_source, running, served_teacher, torch_engine, whole
 from mopd.models import stops
 from mopd.models.compatibility import compare_tokens
@@ -27,8 +28,8 @@ from mopd.models.replies import held_out_replies
 from mopd.models.tokenizer import Tokenizer
 from mopd.playing.answering import Answerer
 from mopd.playing.referee import try_task
-from mopd.runs.decisions import settled
-from mopd.runs.manifest import pinned
+from mopd.runs.lineage import Lineage
+from mopd.runs.plan import planned
 from mopd.runs.stored_models import described
 from mopd.tasks import TASKS
 from mopd.v1.generation_pb2 import Answer, Questions
@@ -42,10 +43,10 @@ def score_model(
     """Each domain's figures, for a model, a run or a checkpoint.
 
     `kl` adds the exact reverse KL from its teacher, on answers sampled at temperature 1. `statistics` adds intervals,
-    pass@k, the count of overlong rows, and under `sft` the loss. `in_process` uses the torch engine whatever the config
-    says, as does `kl`, since no server returns the whole vocabulary.
+    pass@k, the counts of overlong and seen rows, and under `sft` the loss. `in_process` uses the torch engine
+    whatever the config says, as does `kl`, since no server returns the whole vocabulary.
     """
-    config = pinned(settled(config))
+    config = planned(config)
     held_out = {name: domain_held_out(config, name, split) for name, d in config.domains.items() if d.has(split)}
     if not (rows := {name: part for name, (part, _) in held_out.items()}):
         raise InputError(f"no domain of the config has `{split}` rows")
@@ -53,7 +54,11 @@ def score_model(
     engine = choose_engine(config, source, adapter, in_process or kl, served_teacher(config, model))
     with whole(source, engine) as source:
         scores = _score(config, _Answering(config, source, adapter, rows, engine), rows, kl, statistics)
-    return {name: part | ({"overlong": held_out[name][1]} if statistics else {}) for name, part in scores.items()}
+    if statistics:
+        seen = Lineage(config).trained_rows(model)
+        for name, (part, overlong) in held_out.items():
+            scores[name] |= {"overlong": overlong, "seen_in_training": int(Marks.of(part).among(seen).sum())}
+    return scores
 
 
 def _score(
@@ -136,7 +141,7 @@ class _Answering:
             _check_rows([opening] if opening else part, self.tokenizer, config.domains[domain].task)
 
     def run(self, *temperatures: float | None, strict: bool = True, loss: bool = False) -> list[dict[str, Evaluation]]:
-        """Answers every row at each temperature, where None means `evaluation`'s.
+        """Answers every row at each temperature, where None means `evaluation`'s. Only those answers are graded.
 
         With `loss`, it also fills `losses`.
         """
@@ -163,7 +168,14 @@ class _Answering:
             async with running(engine):
                 asking = partial(ask, Answerer(engine, self.tokenizer, config, strict))
                 found = [
-                    {name: await evaluate(asking, config, name, part, temperature) for name, part in self._rows.items()}
+                    {
+                        name: await (
+                            evaluate(asking, config, name, part)
+                            if temperature is None
+                            else evaluate(asking, ungraded(config, name), name, part, temperature)
+                        )
+                        for name, part in self._rows.items()
+                    }
                     for temperature in temperatures
                 ]
                 for name, part in self._rows.items() if loss else ():

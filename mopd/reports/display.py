@@ -16,6 +16,8 @@ LOW_CANDIDATE_MASS = 0.8
 SHOWN = {"loss": "loss", "reverse_kl": "KL", "reward": "reward"}
 HELD_OUT = {"loss": "loss", "reverse_kl": "reverse KL"}
 
+VERDICT_STYLES = {"better": "green", "no measurable change": "yellow", "worse": "red", "not measured": "yellow"}
+
 
 class Table(NamedTuple):
     title: str
@@ -105,11 +107,12 @@ def print_summary(summary: Mapping[str, Any]) -> None:
         keys = {"baseline": "baseline_pass_at_k", "final": "pass_at_k", "teacher": "teacher_pass_at_k"}
         _print_passes(name, {model: scores.get(key, {}) for model, key in keys.items()})
         _print_metrics(name, {"baseline": scores.get("baseline_metrics", {}), "final": scores.get("metrics", {})})
-        _warn_of_unscored(name, scores)
+        _warn_of_overlong(name, scores)
     if summary.get("merge"):
         out.print(describe_merge(summary["merge"]))
     if summary.get("failed_rewards"):
-        warn(f"the task failed or was stuck on {summary['failed_rewards']:,} training samples; see the rollout logs.")
+        first = summary["ledger"].get("first_failure") or "see the rollout logs"
+        warn(f"the task failed or was stuck {summary['failed_rewards']:,} times in training, first so: {first}.")
     out.print(describe_ledger(summary["ledger"]))
     out.print("Seconds: " + ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in summary["seconds"].items()))
     if bottleneck := summary.get("bottleneck"):
@@ -124,6 +127,8 @@ def print_summary(summary: Mapping[str, Any]) -> None:
         warn(f"the loss saw only {mass:.0%} of the probability; raise objective.top_k.")
     for reason, count in summary["skipped_updates"].items():
         warn(f"{count} updates were skipped ({reason}).")
+    if verdict := summary.get("verdict"):
+        out.print(printable(verdict["text"]), style=VERDICT_STYLES[verdict["outcome"]])
 
 
 def print_scores(title: str, scores: Mapping[str, Mapping[str, Any]]) -> None:
@@ -140,7 +145,14 @@ def print_scores(title: str, scores: Mapping[str, Mapping[str, Any]]) -> None:
     for name, figures in scores.items():
         _print_passes(name, {"estimate": figures.get("pass_at_k", {})})
         _print_metrics(name, {"mean": figures["metrics"]})
-        _warn_of_unscored(name, figures)
+        _warn_of_overlong(name, figures)
+        if figures["failed"]:
+            error = figures.get("first_error")
+            warn(
+                f"the task of {name} failed on {figures['failed']:,} answers, which are not scored, first so: {error}."
+            )
+        if seen := figures.get("seen_in_training"):
+            warn(f"the model has trained on {seen:,} of the rows of {name}, so they are not held out.")
 
 
 def _print_passes(domain: str, columns: Mapping[str, Mapping[str, float]]) -> None:
@@ -149,9 +161,7 @@ def _print_passes(domain: str, columns: Mapping[str, Mapping[str, float]]) -> No
         print_table(f"pass@k of {domain}", ["", *columns], rows)
 
 
-def _warn_of_unscored(domain: str, figures: Mapping[str, Any]) -> None:
-    if figures.get("failed"):
-        warn(f"the task of {domain} failed on {figures['failed']} evaluation prompts, which scored 0.")
+def _warn_of_overlong(domain: str, figures: Mapping[str, Any]) -> None:
     if figures.get("overlong"):
         warn(f"{figures['overlong']:,} held-out rows of {domain} do not fit the context, and were left out.")
 

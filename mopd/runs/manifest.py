@@ -67,7 +67,18 @@ MAY_CHANGE = (
 )
 
 # The entries that a resumed run keeps.
-KEPT = ("started", "export", "export_dtype", "merge", "choices", "rows", "scoring", "setbacks", "fast_paths")
+KEPT = (
+    "started",
+    "export",
+    "export_dtype",
+    "merge",
+    "choices",
+    "rows",
+    "scoring",
+    "baseline",
+    "setbacks",
+    "fast_paths",
+)
 
 SECRET = r"[\w-]*(?:key|token|secret|password)"
 HIDDEN = "<redacted>"

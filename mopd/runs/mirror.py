@@ -56,7 +56,10 @@ class Mirror:
 
     def restore(self) -> None:
         """Fetches the run, unless the output has a whole checkpoint."""
-        if self._url and all(damage(self._folder.checkpoint(n)) for n in reversed(self._folder.saved_updates())):
+        folder = self._folder
+        if not self._url or folder.is_back_at_start():
+            return
+        if all(damage(folder.checkpoint(n)) for n in reversed(folder.saved_updates())):
             with self._store("restore from") as store:
                 if self._refuse_another_run(store):
                     self._restore(store)
@@ -129,7 +132,9 @@ class Mirror:
         there = store.checkpoints()
         newest = max((i for i, name in enumerate(there) if name in sent), default=0)
         # After a setback, the mirror's later checkpoints are those of the run that diverged.
-        for name in there if sent and read_document(folder.manifest).get("setbacks") else there[:newest]:
+        manifest = read_document(folder.manifest)
+        went_back = manifest.get("setbacks") and (sent or not manifest.get("checkpointed"))
+        for name in there if went_back else there[:newest]:
             if not (folder.root / name).exists():
                 store.discard(name)
         log.info("mirrored", folders=sent)

@@ -14,20 +14,21 @@ from mopd.base.logs import log
 from mopd.base.order import PromptOrder, derive_seed
 from mopd.base.samples import Array, Sample
 from mopd.base.system import release_memory
-from mopd.config import AdvantageConfig, RunConfig
+from mopd.config import AdvantageConfig, ModelConfig, RunConfig
 from mopd.data import Row, domain_rows
 from mopd.engines import Engine, Request, Served
 from mopd.engines.torch.engine import TorchEngine
 from mopd.evaluation.loading import running, torch_engine
 from mopd.models import fast_paths
 from mopd.models.compatibility import merges_stops
-from mopd.models.hub import load_model_config
+from mopd.models.hub import skeleton
 from mopd.models.merging import movement
 from mopd.models.tokenizer import Tokenizer
 from mopd.playing.referee import Referee
 from mopd.runs.stored_models import described, loadable
 from mopd.scorers import Scorer, connect_scorers
 from mopd.scorers.alignment import EXCESS
+from mopd.strategy.rates import Size
 from mopd.strategy.rule import TOP_KS, Answers, Stops, Weights
 from mopd.tasks.user_code import TaskError
 from mopd.wire.clients.teacher import NonFiniteScoresError, TeacherClient
@@ -62,8 +63,15 @@ def compare_weights(config: RunConfig) -> Weights:
     config = loadable(config, teachers=names)
     with tempfile.TemporaryDirectory(prefix=".measure-", dir=config.output) as scratch:
         found = {name: sizes for name in names if (sizes := movement(config, name, Path(scratch)))}
-    width = load_model_config(config.student).get_text_config(decoder=True).hidden_size
-    return Weights(width, {name: moved for name, (moved, _) in found.items()}, {n: s for n, (_, s) in found.items()})
+    moved, shares = ({name: sizes[part] for name, sizes in found.items()} for part in (0, 1))
+    return Weights(model_size(config.student), moved, shares)
+
+
+def model_size(source: ModelConfig) -> Size:
+    """From the model's config alone."""
+    module = skeleton(source, torch.float32)
+    width = module.config.get_text_config(decoder=True).hidden_size
+    return Size(width, sum(parameter.numel() for parameter in module.parameters()))
 
 
 def compare_answers(config: RunConfig) -> dict[str, Answers]:

@@ -1,25 +1,19 @@
 """Turns measurements of the student and its teachers into settings. docs/strategy.md explains each rule."""
 
-import json
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from mopd.base import limits
 from mopd.config import RunConfig
-from mopd.config.choices import STOP_IDS, is_open
+from mopd.config.choices import STOP_IDS, Choice, is_open
+from mopd.models.label_lengths import limit_for
+from mopd.strategy import rates
+from mopd.strategy.rates import Size
 
-KEYS = (
-    "student.merge",
-    "training.teacher_warmup",
-    "objective.type",
-    "objective.top_k",
-    "training.learning_rate",
-    "training.schedule.type",
-)
+DISTILLATION_KEYS = ("student.merge", "training.teacher_warmup", "objective.type", "objective.top_k")
+KEYS = ("training.learning_rate", "training.schedule.type")
 # These are chosen only in some cases, and otherwise keep their defaults.
-OCCASIONAL_KEYS = ("objective.reduction", "training.schedule.on_policy_ratio")
+OCCASIONAL_KEYS = ("objective.reduction", "training.schedule.on_policy_ratio", "training.eval_every")
 
 # A teacher whose weights differ from the student's by less than this share of their size was trained from them.
 DESCENDED = 0.3
@@ -27,24 +21,9 @@ DESCENDED = 0.3
 FAR, NEAR_COVERAGE = 1.0, 0.9
 TOP_KS, ENOUGH_COVERAGE = (16, 32, 64, 128), 0.99
 WARMUP_SHARE = 0.5  # of the updates
-# AdamW's rate for learning a new skill falls with the model's width, and is about this over the hidden size.
-WIDTH_RATE = 0.2
-# In n updates at a given rate, AdamW moves a weight by about the rate times the square root of n, over this.
-MOVEMENT_RATE = 1.0
-MERGED_RATE = 0.25  # the most that a merged start gets, as a share of the highest rate
-NEAR_RATE = 0.1  # the share of the highest rate for a near teacher whose weights tell nothing
 SAMPLED_RATE = 0.2  # the share of a warm-up's rate that an objective on the sampled token gets after it
-LORA_RATE = 10.0  # an adapter's rate, as a multiple of that for full weights
-
-
-@dataclass(frozen=True)
-class Choice:
-    settings: dict[str, Any]  # by dotted key; empty if the choice is to leave things as they are
-    reason: str
-
-    def describe(self) -> str:
-        settings = ", ".join(f"{key}={json.dumps(value)}" for key, value in self.settings.items())
-        return f"{settings}: {self.reason}" if settings else self.reason
+# Between two evaluations on rows that mopd held out, a run trains on this many times as many samples as one answers.
+TRAINED_PER_EVALUATED = 8
 
 
 @dataclass(frozen=True)
@@ -56,7 +35,7 @@ class Stops:
 
 @dataclass(frozen=True)
 class Weights:
-    width: int  # the student's hidden size
+    size: Size  # the student's
     # For each teacher that has the student's shape: the root mean square of its difference from the student, and that
     # as a share of the student's own.
     moved: dict[str, float]
@@ -82,7 +61,42 @@ class Answers:
 
 
 def open_keys(config: RunConfig) -> list[str]:
-    return [key for key in KEYS if config.is_auto and is_open(config, key)]
+    limits = (f"domains.{name}.max_tokens" for name in config.trained_domains)
+    keys = (*DISTILLATION_KEYS, *KEYS, *limits) if config.distils else KEYS
+    return [key for key in keys if config.is_auto and is_open(config, key)]
+
+
+def choose_limits(
+    config: RunConfig, labels: Mapping[str, int], teachers: Mapping[str, int], continues_text: bool
+) -> list[Choice]:
+    """Takes, by domain, the tokens of the longest label and of the longest answer that its teacher finished.
+
+    A student that `continues_text` has no chat template. Until it is trained, it writes on as far as any limit allows.
+    """
+    choices = []
+    for name, domain in config.domains.items():
+        label, answer = labels.get(name, 0), teachers.get(name, 0)
+        limit, is_imitated = limit_for(max(label, answer)), answer or (domain.train and not config.samples)
+        may_fall = continues_text and domain.task == "exact" and label and is_imitated
+        limit = min(limit, limits.CANDIDATE_SCORES // max(*TOP_KS, config.candidates))
+        if (answer and limit > config.max_tokens(name)) or (may_fall and limit < config.max_tokens(name)):
+            found = {"the longest label": label, "the teacher's longest answer": answer}
+            sizes = " and ".join(f"{what} ({tokens:,} tokens)" for what, tokens in found.items() if tokens)
+            choices.append(Choice({f"domains.{name}.max_tokens": limit}, f"It leaves room for {sizes}."))
+    return _open(config, choices)
+
+
+def choose_evaluations(config: RunConfig, held_out: int) -> list[Choice]:
+    """`held_out` counts the rows that mopd has held out by itself. Distillation answers each of them twice."""
+    answers = held_out * (config.evaluation.samples + config.distils)
+    every = TRAINED_PER_EVALUATED * answers // sum(d.samples_per_update for d in config.trained_domains.values())
+    choice = Choice({"training.eval_every": every}, "Evaluating more often would take much of the run's time.")
+    return _open(config, [choice] * (every > config.training.eval_every))
+
+
+def choose_without_teachers(config: RunConfig, size: Size) -> list[Choice]:
+    rate, reason = rates.without_teachers(size, config.samples, bool(config.student.lora))
+    return _open(config, [Choice({"training.learning_rate": rate}, reason), *_choose_schedule(config)])
 
 
 def choose_stops(stops: Stops) -> list[Choice]:
@@ -136,13 +150,25 @@ def choose_training(config: RunConfig, weights: Weights, answers: Mapping[str, A
     by_teacher = goes_forward if config.chooses_objective else config.teacher_ranks
     if answers and (is_far or (not limited and (config.chooses_objective or config.candidates))):
         choices.append(_choose_top_k(config, answers, by_teacher))
-    choices.append(_choose_rate(config, weights, is_far))
+    moved = max(weights.moved.values()) if set(weights.descended) == config.routed_teachers.keys() else None
+    start = rates.Start(is_far, bool(config.student.merge), moved)
+    is_forward = by_teacher and not limited
+    rate, reason = rates.distilling(weights.size, is_forward, start, config.training.updates, bool(config.student.lora))
+    choices.append(Choice({"training.learning_rate": rate}, reason))
     if limited and is_far and is_open(config, "training.learning_rate"):
         reason = "The sampled token alone gives noisy gradients, so the rate steps down after any warm-up."
         choices.append(Choice({"training.schedule.on_policy_ratio": SAMPLED_RATE}, reason))
+    return _open(config, [*choices, *_choose_schedule(config)])
+
+
+def _choose_schedule(config: RunConfig) -> list[Choice]:
+    choices = []
     if rising := config.training.updates // 20:
         choices.append(Choice({"training.schedule.warmup_updates": rising}, "The rate rises while AdamW settles."))
-    choices.append(Choice({"training.schedule.type": "linear"}, "A falling rate averages out the batches' noise."))
+    return [*choices, Choice({"training.schedule.type": "linear"}, "A falling rate averages out the batches' noise.")]
+
+
+def _open(config: RunConfig, choices: list[Choice]) -> list[Choice]:
     return [choice for choice in choices if all(is_open(config, key) for key in choice.settings)]
 
 
@@ -165,29 +191,3 @@ def _choose_top_k(config: RunConfig, answers: Mapping[str, Answers], by_teacher:
     whose = "teacher's" if by_teacher else "student's"
     reason = f"These tokens hold {coverage[top_k]:.1%} of the {whose} probability, in the domain where they hold least."
     return Choice({"objective.top_k": top_k}, reason)
-
-
-def _choose_rate(config: RunConfig, weights: Weights, is_far: bool) -> Choice:
-    rate, updates = WIDTH_RATE / weights.width, config.training.updates
-    reason = f"This is the highest rate that suits a model with a hidden size of {weights.width}."
-    if set(weights.descended) == config.routed_teachers.keys():
-        if config.student.merge:
-            rate, reason = (
-                MERGED_RATE * rate,
-                "A merge already holds the skills, which a higher rate would wear away, so it gets a quarter of the "
-                f"highest rate for a hidden size of {weights.width}.",
-            )
-        moved = max(weights.moved.values())
-        if (enough := MOVEMENT_RATE * moved / math.sqrt(updates)) < rate:
-            rate, reason = (
-                enough,
-                f"In {updates} updates, it can move the weights as far as the teachers' moved ({moved:.2g}).",
-            )
-    elif not is_far:
-        rate, reason = (
-            NEAR_RATE * rate,
-            f"A near student needs a tenth of the highest rate for a hidden size of {weights.width}.",
-        )
-    if config.student.lora:
-        rate, reason = LORA_RATE * rate, f"{reason} An adapter takes {LORA_RATE:g} times that."
-    return Choice({"training.learning_rate": float(f"{rate:.2g}")}, reason)

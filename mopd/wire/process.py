@@ -24,6 +24,8 @@ from mopd.wire.serving import Ports
 
 CAUSE_VARIABLE = "MOPD_CAUSE_FILE"
 
+LAST_WORDS: dict[str, str] = {}  # fields that the service adds to its last log line
+
 _service = ""
 
 
@@ -53,7 +55,7 @@ def run_service(name: str, args: argparse.Namespace, main: Callable[[RunConfig, 
     gc.set_threshold(100_000)
     try:
         main(load_config(args.config, args.overrides), Ports(args.host, args.port, args.http_port))
-        log.info("stopped")
+        log.info("stopped", **LAST_WORDS)
     except Exception as error:
         fail(error)
     # A thread that is inside a forward pass or a collective would hold up an ordinary exit.
@@ -71,7 +73,7 @@ def fail(error: Exception) -> NoReturn:
         with suppress(OSError), Path(path).open("a") as file:
             file.write(json.dumps({"service": _service, "event": "fatal", **fields}) + "\n")
     with suppress(OSError):
-        log.error("fatal", **fields, exc_info=None if known is error else error)
+        log.error("fatal", **fields, **LAST_WORDS, exc_info=None if known is error else error)
     _exit(known.exit_status)
 
 

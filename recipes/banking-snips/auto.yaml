@@ -1,6 +1,5 @@
 # One student with both skills: mopd chooses its start, its objective and its learning rate.
 output: ../../runs/banking-snips/auto
-strategy: auto
 student: {model: HuggingFaceTB/SmolLM2-135M}
 teachers:
   banking: {model: ../../runs/banking-snips/banking}
@@ -9,19 +8,15 @@ domains:
   banking:
     train: ../../data/banking77/train.csv
     test: ../../data/banking77/test.csv
-    holdout: 200
     prompt_template: "Customer: {{ text | trim }}\nIntent:"
     completion_template: " {{ category | replace('_', ' ') }}"
     task: exact
-    max_tokens: 16
     samples_per_update: 8
   snips:
     train: ../../data/snips/train.jsonl.gz
     test: ../../data/snips/test.jsonl.gz
-    holdout: 200
     prompt_template: "Command: {{ text | trim }}\nSlots:"
     completion_template: "{% for slot in slots %} {{ slot.name }} = {{ slot.value | trim }};{% endfor %}"
     task: exact
-    max_tokens: 64
     samples_per_update: 8
-training: {updates: 100, eval_every: 0, checkpoint_every: 0}
+training: {updates: 100}

@@ -4,11 +4,10 @@ student: {model: HuggingFaceTB/SmolLM2-135M}
 domains:
   banking:
     train: ../../data/banking77/train.csv
-    holdout: 200
+    test: ../../data/banking77/test.csv
     prompt_template: "Customer: {{ text | trim }}\nIntent:"
     completion_template: " {{ category | replace('_', ' ') }}"
     task: exact
-    max_tokens: 16
     samples_per_update: 16
 objective: {type: sft}
-training: {updates: 160, learning_rate: 3e-4, schedule: {type: linear}, eval_every: 0, checkpoint_every: 0}
+training: {updates: 160}

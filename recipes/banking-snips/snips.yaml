@@ -4,11 +4,10 @@ student: {model: HuggingFaceTB/SmolLM2-135M}
 domains:
   snips:
     train: ../../data/snips/train.jsonl.gz
-    holdout: 200
+    test: ../../data/snips/test.jsonl.gz
     prompt_template: "Command: {{ text | trim }}\nSlots:"
     completion_template: "{% for slot in slots %} {{ slot.name }} = {{ slot.value | trim }};{% endfor %}"
     task: exact
-    max_tokens: 64
     samples_per_update: 16
 objective: {type: sft}
-training: {updates: 80, learning_rate: 3e-4, schedule: {type: linear}, eval_every: 0, checkpoint_every: 0}
+training: {updates: 80}

@@ -14,7 +14,7 @@ from mopd.engines import Request
 from mopd.evaluation.estimates import interval, pass_at_k
 from mopd.evaluation.offline import score_model
 from mopd.runs.tracking import _html
-from mopd_trainer.records.record import History
+from mopd_trainer.records.history import History
 from rig import flat_weights, make_learner, running
 from support import WORDS, fixed_logits, ids, load_engine, make_config, scored_sample, write_model
 

@@ -29,7 +29,8 @@ from mopd.wire.serving import Host, Ports
 from mopd_buffer.__main__ import serve as serve_buffer
 from mopd_rollout.server import serve as serve_rollout
 from mopd_teacher.server import TeacherService
-from mopd_trainer.records.record import History, Record
+from mopd_trainer.records.history import History
+from mopd_trainer.records.record import Record
 from mopd_trainer.weights import versions
 from mopd_trainer.weights.broadcast import Broadcaster
 from mopd_trainer.weights.link import Link

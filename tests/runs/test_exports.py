@@ -15,7 +15,7 @@ from mopd.base.errors import InputError, RunError
 from mopd.base.run_folder import seal
 from mopd.checks.check import check
 from mopd.runs.export import export, find_checkpoint
-from mopd_trainer.records.record import History
+from mopd_trainer.records.history import History
 from support import make_config, reference_logprobs, scored_sample, write_model
 from trainer.test_checkpoints import flip_a_bit_of_a_weight, saved, start  # noqa: F401
 

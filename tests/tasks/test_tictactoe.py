@@ -14,7 +14,7 @@ from mopd.config.config_file import load_config
 from mopd.environments import games
 from mopd.environments.board import EMPTY, best_moves, free_cells, place, result
 from mopd.environments.tictactoe import TURNS, TicTacToe
-from mopd_trainer.records.record import History
+from mopd_trainer.records.history import History
 from mopd_trainer.sft_rows import SftRows
 from rig import make_learner, rig
 from support import WORDS, fixed_logits, write_model

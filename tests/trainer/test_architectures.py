@@ -18,7 +18,7 @@ from mopd.runs.weights import load_weights, save_weights
 from mopd.wire.clients.teacher import RetryPolicy, TeacherClient, TeacherError
 from mopd_trainer.learning import student as student_module
 from mopd_trainer.ranks import Ranks
-from mopd_trainer.records.record import History
+from mopd_trainer.records.history import History
 from mopd_trainer.weights.checkpoints import Checkpoints
 from rig import flat_weights, make_learner, rig, teacher_service
 from support import make_config, reference_logprobs, scored_sample, write_adapter, write_model

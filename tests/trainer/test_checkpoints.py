@@ -22,7 +22,8 @@ from mopd.models.hub import load_module
 from mopd.runs.export import export
 from mopd_trainer import watchdog as watchdog_module
 from mopd_trainer.ranks import Ranks
-from mopd_trainer.records.record import History, Record
+from mopd_trainer.records.history import History
+from mopd_trainer.records.record import Record
 from mopd_trainer.watchdog import Watchdog
 from mopd_trainer.weights.checkpoints import Checkpoints
 from rig import flat_weights, make_learner

@@ -18,8 +18,8 @@ from mopd_trainer.learning.weighting import Weighted
 from mopd_trainer.objectives.ppo import gae
 from mopd_trainer.ppo import PPOConfig, PPOTrainer, RolloutBatch, WithValueHead
 from mopd_trainer.ranks import Ranks
+from mopd_trainer.records.history import History
 from mopd_trainer.records.metrics import describe_update
-from mopd_trainer.records.record import History
 from mopd_trainer.weights.checkpoints import Checkpoints
 from rig import flat_weights, make_learner
 from support import make_config, scored_sample

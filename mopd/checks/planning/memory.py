@@ -146,7 +146,7 @@ def disk_bytes(config: RunConfig) -> int:
     checkpoint = 4 * saved + (8 * shape.trained if training.optimizer == "adamw" else 0)
     versions = 4 * saved * (2 if config.rollout.engine.dtype == "bfloat16" else 4) if config.needs_rollout else 0
     export = shape.parameters * (4 if training.export_dtype == "float32" else 2)
-    to_go_back_to = 2 if config.is_auto else 0
+    to_go_back_to = 2 if 0 < training.checkpoint_every * training.keep_checkpoints < training.updates else 0
     waiting = buffer_bytes(config, 0) if config.samples else 0
     return (training.keep_checkpoints + 2 + to_go_back_to) * checkpoint + max(versions, export) + waiting
 

@@ -1,14 +1,21 @@
 """Gives each lease to the sampler of its phase of the run, under the settings that the trainer has chosen."""
 
+import asyncio
 import json
 from collections.abc import Mapping, Sequence
 
+from mopd.base.errors import CrashError
+from mopd.base.run_folder import RunFolder, read_if_whole
 from mopd.base.samples import Group
 from mopd.config import RunConfig
 from mopd.config.choices import with_choices
-from mopd.data import Row
+from mopd.config.division import Division
+from mopd.data import Row, stored_rows
+from mopd.data.holdout import divide
 from mopd.engines import Engine
 from mopd.models.tokenizer import Tokenizer
+from mopd.runs.decisions import ROWS, name_rows, stored_divisions
+from mopd.runs.manifest import pinned
 from mopd.scorers import connect_scorers
 from mopd.v1.buffer_pb2 import Lease
 from mopd_rollout.sampler import Sampler
@@ -19,15 +26,17 @@ class Phases:
     def __init__(
         self, config: RunConfig, engine: Engine, tokenizer: Tokenizer, rows: Mapping[str, Sequence[Row]]
     ) -> None:
-        """`config` is the user's, with nothing filled in. Call `adopt` before the first lease."""
-        self._config, self._engine, self._tokenizer, self._rows = config, engine, tokenizer, rows
+        """`config` is the user's, with nothing filled in, and `rows` are undivided. Call `adopt` before any lease."""
+        self._config, self._engine, self._tokenizer, self._stored = config, engine, tokenizer, rows
         self._settings: str | None = None
 
     async def adopt(self, settings: str) -> None:
         """Takes the settings with which the trainer opened the run. It waits for the teachers."""
         if settings == self._settings:
             return
-        config = with_choices(self._config, json.loads(settings or "{}"))
+        chosen = json.loads(settings or "{}")
+        named, config = chosen.pop(ROWS, None), with_choices(self._config, chosen)
+        self._rows = await asyncio.to_thread(self._training_rows, config, named)
         self._tokenizer.set_stops(config.sampling)
         self._warmup_updates = config.training.teacher_warmup
         self._on_policy = await self._sampler(Sampler, config)
@@ -36,6 +45,17 @@ class Phases:
 
     async def sample(self, lease: Lease) -> Group:
         return await (self._warmup if lease.update <= self._warmup_updates else self._on_policy).sample(lease)
+
+    def _training_rows(self, config: RunConfig, named: str | None) -> dict[str, Sequence[Row]]:
+        manifest = read_if_whole(path := RunFolder(config.output).manifest) if named else {}
+        if name_rows(manifest).get(ROWS) != named:
+            raise CrashError(f"{path} is not the trainer's yet; do the trainer and this replica share a volume?")
+        divisions, rows = stored_divisions(manifest), dict(self._stored)
+        for name, domain in ((name, config.domains[name]) for name in rows):
+            if domain.filter != self._config.domains[name].filter:
+                rows[name] = stored_rows(name, pinned(config).domains[name], "train")
+            rows[name] = divide(rows[name], divisions.get(name, Division()))[0]
+        return rows
 
     async def _sampler(self, kind: type[Sampler], config: RunConfig) -> Sampler:
         scorers = await connect_scorers(config, self._tokenizer)

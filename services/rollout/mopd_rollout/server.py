@@ -1,11 +1,13 @@
 """Starts a replica, and serves `Generate`."""
 
 import asyncio
+from collections.abc import Sequence
 
 import grpc
 
 from mopd.base.errors import CrashError, InputError
 from mopd.config import RunConfig
+from mopd.data import Row, stored_rows
 from mopd.engines import Served, create_engine
 from mopd.evaluation.merged_start import starting
 from mopd.models.tokenizer import Tokenizer
@@ -17,7 +19,6 @@ from mopd.wire.samples import INT, unpack
 from mopd.wire.serving import Context, Host
 from mopd_rollout import stages
 from mopd_rollout.phases import Phases
-from mopd_rollout.sampler import training_rows
 from mopd_rollout.worker import Worker
 
 
@@ -47,6 +48,10 @@ class RolloutService:
         return pb.GenerateResponse(answers=answers)
 
 
+def _undivided_rows(config: RunConfig) -> dict[str, Sequence[Row]]:
+    return {name: stored_rows(name, d, "train") for name, d in config.trained_domains.items() if config.samples}
+
+
 async def serve(config: RunConfig, host: Host) -> None:
     given, config = config, await asyncio.to_thread(starting, config)
     tokenizer = await asyncio.to_thread(Tokenizer, config.student, config.sampling)
@@ -54,7 +59,7 @@ async def serve(config: RunConfig, host: Host) -> None:
         config.rollout.engine, Served(config.student, tokenizer, config.student.lora), config.timeouts
     )
     try:
-        sampler = Phases(given, engine, tokenizer, await asyncio.to_thread(training_rows, config))
+        sampler = Phases(given, engine, tokenizer, await asyncio.to_thread(_undivided_rows, config))
     except InputError as error:  # The data passed the run's checks, so its store is probably down for a while.
         raise CrashError(str(error)) from error
     await sampler.adopt("")  # So a teacher that does not fit is reported even before the run opens.

@@ -15,16 +15,15 @@ def train(trainer: Trainer) -> None:
         trainer.publish()  # The initial or the resumed weights. The first version announced opens the run.
         if trainer.update == 0 or due(training.eval_every, trainer.update):
             trainer.evaluate()
-        if trainer.config.is_auto:
-            trainer.checkpoint()  # There is then always one to go back to.
         for update in range(trainer.update + 1, training.updates + 1):
             batch = trainer.take(update)
-            trainer.learn(update, batch)  # If the run has diverged, this may take it back to a checkpoint.
+            trainer.learn(update, batch)  # If the run has diverged, this stops it or takes it back.
             trainer.publish()
             if evaluated := due(training.eval_every, update):
                 trainer.evaluate()  # Nothing newer is announced until it ends.
             if due(training.checkpoint_every, update) or (evaluated and trainer.is_best()):
                 trainer.checkpoint()
+        trainer.conclude()  # A ruined or empty run ends here, with no export.
     except MopdError as error:
         # Every rank stops here together, and keeps the updates made so far unless the last one spoilt the weights.
         if not isinstance(error, DivergedError | SetbackError) and trainer.record.phase != "checkpoint":

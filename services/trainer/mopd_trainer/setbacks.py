@@ -1,4 +1,4 @@
-"""Under `strategy: auto`, takes a run that diverges back to its last good checkpoint, with a lower learning rate."""
+"""Takes a run that has diverged back to its last good weights, from which `auto` tries a lower learning rate."""
 
 from typing import Any
 
@@ -33,22 +33,34 @@ class Setbacks:
 
     def __init__(self, config: RunConfig) -> None:
         self._config, self._folder = config, RunFolder(config.output)
-        self.past = recorded(config) if config.is_auto else []
-        self.is_possible = config.is_auto and len(self.past) < MOST
+        self._recorded = recorded(config)
+        self.past = [setback for setback in self._recorded if not setback.get("stopped")]
 
     def protected(self, sound_until: int) -> list[int]:
         """The checkpoints to keep: the last good one, and the next, which may yet prove to be good."""
-        saved = self._folder.saved_updates() if self.is_possible else []
+        saved = self._folder.saved_updates()
         return [n for n in saved if n <= sound_until][-1:] + [n for n in saved if n > sound_until][:1]
 
-    def go_back(self, update: int, cause: str, sound_until: int) -> str | None:
-        """Leaves the run's folder as the next start of the trainer needs it. Returns None if the run cannot go back."""
-        if not (good := [n for n in self.protected(sound_until) if n <= sound_until]):
-            return None
-        for later in reversed([n for n in self._folder.checkpointed_updates() if n > good[0]]):
-            remove_checkpoint(self._folder.checkpoint(later))
-        rate = self._config.training.learning_rate / RATE_FACTOR
-        setback = {"at": update, "to": good[0], "cause": cause, "learning_rate": rate}
-        add_to_manifest(self._folder, setbacks=[*self.past, setback])
-        log.warning("going_back", **setback)
-        return describe(setback)
+    def go_back(self, update: int, cause: str, sound_until: int) -> tuple[bool, str]:
+        """Leaves only sound checkpoints in the run's folder. Returns whether the run tries again, and what to say.
+
+        With no sound checkpoint, it goes back to its starting weights.
+        """
+        folder, rate = self._folder, self._config.training.learning_rate
+        good = [n for n in folder.saved_updates() if n <= sound_until][-1:]
+        tries_again = self._config.is_auto and len(self.past) < MOST
+        setback = {"at": update, "to": max(good, default=0), "cause": cause.partition(". Start again")[0]}
+        setback |= {"learning_rate": rate / RATE_FACTOR} if tries_again else {"learning_rate": rate, "stopped": True}
+        kept = []
+        for later in reversed([n for n in folder.checkpointed_updates() if n > max(good, default=-1)]):
+            if tries_again:
+                remove_checkpoint(folder.checkpoint(later))
+            else:  # The user may want to look at it.
+                kept.append(folder.set_aside(later, "diverged"))
+        add_to_manifest(folder, setbacks=[*self._recorded, setback], checkpointed=bool(good))
+        if tries_again:
+            log.warning("going_back", **setback)
+            return True, describe(setback)
+        left = f" The last sound checkpoint is {folder.checkpoint(good[0])}." if good else ""
+        aside = f" The latest of the others is now {kept[0]}." if kept else ""
+        return False, f"at update {update}, {cause} No model was written.{left}{aside}"

@@ -14,7 +14,7 @@ from mopd.data import domain_rows
 from mopd.models.replies import reply_sample
 from mopd.models.tokenizer import Tokenizer
 from mopd.v1.buffer_pb2 import DomainProgress, Progress
-from mopd_trainer.records.record import History
+from mopd_trainer.records.history import History
 
 
 class SftRows:

@@ -3,19 +3,21 @@
 import asyncio
 import threading
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict, ParseDict
 
-from mopd.base.errors import SetbackError
+from mopd.base.errors import RunError, SetbackError
 from mopd.base.logs import log, sample_fields
 from mopd.base.run_folder import RunFolder, flush, read_document
 from mopd.base.samples import Group
 from mopd.config import RunConfig
 from mopd.evaluation import held_out_rows
+from mopd.evaluation.baseline import scored_domains
 from mopd.models.replies import held_out_replies
+from mopd.runs.decisions import name_rows, stored_divisions
 from mopd.runs.mirror import Mirror
 from mopd.runs.run_export import write_export
 from mopd.runs.weights import Snapshot
@@ -55,7 +57,8 @@ class Trainer:
         choices: Mapping[str, Any] | None = None,
     ) -> None:
         """`config` has the `choices` filled in."""
-        self._mirror = mirror
+        self._mirror, choices = mirror, choices or {}
+        config = config.decided(config.given, stored_divisions(choices))
         self.config, self._ranks, self._background, self._stop = config, ranks, background, stop
         self._student = Student(config, ranks)
         self._learner = Learner(config, self._student, ranks, stop)
@@ -63,9 +66,11 @@ class Trainer:
         self.record = Record(config, self._checkpoints.restore(), writes=ranks.leads)
         self._history = self.record.history
         self._published, self._saved = -1, self.update
-        if config.is_auto and not ranks.gather(RunFolder(config.output).saved_updates())[0]:
-            self._saved = -1
-        self._history.choices = list((choices or {}).get("reasons", []))
+        self._history.choices = list(choices.get("reasons", []))
+        for number, fix in enumerate(choices.get("fixes", []), 1):
+            self.record.warn(f"fix_{number}", fix)
+        if (baseline := choices.get("baseline")) and baseline["scoring"] != self._history.scoring:
+            self._history.score_again(baseline["scoring"], baseline["domains"], bool(scored_domains(config)))
         self._setbacks = setbacks.Setbacks(config) if ranks.leads else None
         for number, setback in enumerate(self._setbacks.past if self._setbacks else (), 1):
             self.record.warn(f"setback_{number}", setbacks.describe(setback))
@@ -79,7 +84,7 @@ class Trainer:
         if ranks.leads and config.student.merge:
             self._history.merge = read_document(RunFolder(config.output).manifest)["merge"]
         if ranks.leads and config.needs_rollout:
-            settings = (choices or {}).get("settings")
+            settings = choices.get("settings", {}) | name_rows(choices)
             self._link = Link(config, self.record, self._student.adapter, broadcaster, settings, packed=True)
             self._evaluator = Evaluator(config, self._history, self._student.tokenizer)
             if self._student.lends:
@@ -111,8 +116,8 @@ class Trainer:
         try:
             with self.record.timing("train"):
                 step = self._learner.step(update, batch.groups)
-        except DivergedError:
-            self._go_back(update, "the weights were no longer finite")
+        except DivergedError as error:
+            self._go_back(update, f"{error}.")
             raise
         if self._sft:
             self._history.ledger = sft_rows.ledger(batch.progress)
@@ -159,6 +164,14 @@ class Trainer:
             if self._ranks.leads:
                 self._mirror.start()
 
+    def conclude(self) -> None:
+        """Looks at the finished run as a whole."""
+        health = self.record.health if self._ranks.leads else None
+        self._go_back(self.update, (health.ruin or health.conclude(self._history.evaluations)) if health else None)
+        if cause := self._ranks.gather(health and health.signal.emptiness())[0]:
+            raise RunError(f"the run learnt nothing, so no model was written: {cause}")
+        self._checkpoints.prune(self._history.best(), self._mirror.sending)
+
     def export(self) -> None:
         with self.record.timing("export"):
             if self.config.needs_rollout:
@@ -169,15 +182,23 @@ class Trainer:
         """`cause` says how the run has diverged, if it has. Only rank 0's counts."""
 
         def go_back() -> list[bytes]:
-            told = cause and self._setbacks and self._setbacks.go_back(update, cause, self.record.health.sound_until)
-            return [told.encode()] if isinstance(told, str) else []
+            if not (cause and self._setbacks):
+                return []
+            tries_again, told = self._setbacks.go_back(update, cause, self.record.health.sound_until)
+            if tries_again:
+                with suppress(RunError):  # It is tried again with the next checkpoint.
+                    self._mirror.finish(self.config.timeouts.shutdown)
+            else:
+                self.record.warn("diverged", f"at update {update}, {cause}")
+            return [told.encode(), b"again" * tries_again]
 
-        if self.config.is_auto and (told := self._ranks.lead(go_back)):
-            raise SetbackError(f"{told[0].decode()} Start the trainer again to go on from there")
+        if told := self._ranks.lead(go_back):
+            if told[1]:
+                raise SetbackError(f"{told[0].decode()} Start the trainer again to go on from there")
+            raise DivergedError(told[0].decode())
 
     def _protected(self) -> list[int]:
-        is_over = self.update == self.config.training.updates
-        return self._setbacks.protected(self.record.health.sound_until) if self._setbacks and not is_over else []
+        return self._setbacks.protected(self.record.health.sound_until) if self._setbacks else []
 
     def _hand_over(self) -> Snapshot | None:
         """Puts the current version in shared memory, or else returns it to be written."""
@@ -194,7 +215,7 @@ class Trainer:
 
     def _card(self) -> str:
         manifest = read_document(RunFolder(self.config.output).manifest)
-        return model_card(self.config, manifest, self.update, self._history.scores())
+        return model_card(self.config, manifest, self.update, self._history.scores(), self.record.verdict())
 
     def _lead(self, work: Callable[[], Coroutine[Any, Any, Any]]) -> Sequence[bytes]:
         return self._ranks.follow(lambda: self._background.start(work()), self._stop)

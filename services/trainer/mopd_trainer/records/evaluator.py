@@ -9,7 +9,7 @@ from mopd.base.errors import RunError
 from mopd.base.logs import log
 from mopd.base.run_folder import RunFolder, to_json, write_text
 from mopd.config import RunConfig
-from mopd.data import Row
+from mopd.data import Row, domain_rows
 from mopd.data.hints import for_teacher
 from mopd.evaluation import Ask, Evaluation, domain_held_out, evaluate
 from mopd.models.tokenizer import Tokenizer
@@ -17,7 +17,7 @@ from mopd.v1.buffer_pb2 import Weights
 from mopd.wire.clients.rollout import RolloutClient
 from mopd.wire.clients.teacher import TeacherClient
 from mopd_trainer.records.held_out_kl import HeldOutKl
-from mopd_trainer.records.record import History
+from mopd_trainer.records.history import History
 
 
 class Evaluator:
@@ -28,6 +28,7 @@ class Evaluator:
         }
         self._rows = {name: rows for name, (rows, _) in held_out.items()}
         self._overlong = {name: dropped for name, (_, dropped) in held_out.items()}
+        self._seen = {name: _count_seen(config, name, rows) for name, rows in self._rows.items()}
         self._clients = {name: TeacherClient.from_config(config, name) for name in config.routed_teachers}
         self._distances = {
             domain: HeldOutKl(config, tokenizer, domain, self._clients[teacher])
@@ -60,7 +61,8 @@ class Evaluator:
         ask = partial(self._rollout.generate, weights=weights)
         results = await self._score(dict.fromkeys(self._rows, ask), self._rows, f"version-{weights.version:06d}")
         figures = {
-            name: r.figures() | r.statistics() | {"overlong": self._overlong[name]} for name, r in results.items()
+            name: r.figures() | r.statistics() | self._seen[name] | {"overlong": self._overlong[name]}
+            for name, r in results.items()
         }
         distances = await asyncio.gather(*(kl.measure(ask, results[name]) for name, kl in self._distances.items()))
         for name, nats in zip(self._distances, distances, strict=True):
@@ -82,3 +84,9 @@ class Evaluator:
         if examples := [example for domain, result in results.items() for example in result.examples(domain)]:
             write_text(RunFolder(self._config.output).samples / f"{title}.jsonl", "".join(map(to_json, examples)))
         return results
+
+
+def _count_seen(config: RunConfig, domain: str, scored: list[Row]) -> dict[str, int]:
+    seen = config.divisions[domain].seen if domain in config.divisions else {}
+    rows, places = domain_rows(config, domain, "eval") if any(seen.values()) else [], {row.where for row in scored}
+    return {f"seen_by_{who}": sum(rows[n].where in places for n in numbers) for who, numbers in seen.items()}

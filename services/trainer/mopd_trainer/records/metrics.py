@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import fmean, pstdev
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ def describe_update(update: int, groups: Sequence[Group], step: Step) -> dict[st
             **means,
             **_aligned(part),
             "reward": fmean(rewards) if rewards else None,
+            "reward_std": pstdev(rewards) if rewards else None,
             "equal_reward_groups": sum(len({sample.reward for sample in group}) == 1 for group in compared),
             "max_lag": max(lags, default=0),
             "mean_lag": fmean(lags) if lags else 0.0,

@@ -11,8 +11,10 @@ from mopd.config import RunConfig
 from mopd.reports.display import decimal, percent
 
 
-def model_card(config: RunConfig, manifest: Mapping[str, Any], update: int, scores: Mapping[str, Any]) -> str:
-    """`scores` is the summary's `eval`. A folder is shown by the end of its path alone, since cards get published."""
+def model_card(
+    config: RunConfig, manifest: Mapping[str, Any], update: int, scores: Mapping[str, Any], verdict: Mapping[str, Any]
+) -> str:
+    """`scores` and `verdict` are the summary's. Cards get published, so a folder is shown by the end of its path."""
     models, objective = manifest["models"], config.objective.type
     header: dict[str, Any] = {
         "library_name": "transformers",
@@ -43,6 +45,8 @@ def model_card(config: RunConfig, manifest: Mapping[str, Any], update: int, scor
     ]
     if merge := manifest.get("merge"):
         parts.append(f"It started from a merge of {_text(', '.join(merge['teachers']))} at scale {merge['scale']:g}.")
+    # An error's text may name this machine's files.
+    parts += ["## Scores", _text(re.sub(r"(?<![\w.])/(?:[^\s/]+/)+", "", verdict["text"]))]
     if scores:
         rows = [
             [
@@ -55,7 +59,6 @@ def model_card(config: RunConfig, manifest: Mapping[str, Any], update: int, scor
         ]
         version = next(iter(scores.values()))["version"]
         parts += [
-            "## Scores",
             f"Mean rewards on the development split, at temperature {config.evaluation.temperature:g}, "
             f"after update {version}.",
             _table(["Domain", "Prompts", "Baseline", "Trained", "Teacher", "Recovery"], rows),

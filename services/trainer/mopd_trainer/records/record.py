@@ -4,81 +4,25 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 from mopd.base.logs import log, redact
 from mopd.base.run_folder import RunFolder, readable_lines, to_json, write_document, write_text
 from mopd.checks.distance import describe_distances
 from mopd.config import RunConfig
-from mopd.evaluation import merit, recovery
 from mopd.evaluation.health import Health, last_is_worse
+from mopd.evaluation.verdict import judge, not_measured
 from mopd.models import fast_paths
 from mopd.models.fast_paths import USED
 from mopd.reports.run import try_report
 from mopd.runs.manifest import record_fast_paths
 from mopd.runs.tracking import Trackers
+from mopd.wire.process import LAST_WORDS
 from mopd_trainer.records import bottleneck, gauges
+from mopd_trainer.records.history import History
 from mopd_trainer.records.metrics import rates
 
 HEADLINES = ("loss", "grad_norm", "reverse_kl", "logprob_mismatch", "reward", "candidate_mass")
-HELD_OUT = ("loss", "reverse_kl")
-
-
-@dataclass
-class History:
-    """Everything that a checkpoint stores apart from its tensors."""
-
-    update: int = 0
-    progress: dict[str, Any] = field(default_factory=dict)  # which prompts are settled: a Progress message, as JSON
-    ledger: dict[str, Any] = field(default_factory=lambda: {"issued": 0, "trained": 0, "pending": 0, "dropped": {}})
-    wasted: dict[str, int] = field(default_factory=dict)
-    skipped: dict[str, int] = field(default_factory=dict)
-    evaluations: list[dict[str, Any]] = field(default_factory=list)  # {version, domains: {name: figures}}
-    teachers: dict[str, dict[str, Any]] = field(default_factory=dict)  # each domain's teacher's figures
-    seconds: dict[str, float] = field(default_factory=dict)
-    stage_seconds: dict[str, float] = field(default_factory=dict)  # of the trained samples, summed over their prompts
-    published: dict[str, int] = field(default_factory=lambda: {"bytes": 0, "full_bytes": 0})
-    teacher_kl: dict[str, float] = field(default_factory=dict)  # by domain, on the first batch
-    merge: dict[str, Any] = field(default_factory=dict)  # the manifest's record of a merged start
-    choices: list[str] = field(default_factory=list)  # the settings that mopd chose, each with its reason
-    sound_until: int = 0  # the update at which the run last reached its end without diverging
-    failed_rewards: int = 0  # trained samples on which the task raised or hung
-    warnings: dict[str, str] = field(default_factory=dict)  # by kind, the first of each
-    incarnation: dict[str, Any] = field(default_factory=dict)  # a copy of incarnation.json, in case that is lost
-
-    def scores(self) -> dict[str, dict[str, Any]]:
-        """By domain: the first and the last evaluation, and the teacher's.
-
-        After a merged start the baseline is still `student.model`, and the first evaluation is `merged`.
-        """
-        if not self.evaluations:
-            return {}
-        first, last = self.evaluations[0], self.evaluations[-1]
-        scores = {}
-        for name, figures in last["domains"].items():
-            start, base = first["domains"][name], self.merge.get("base", {}).get(name)
-            models = {"baseline": base or start, "final": figures, "teacher": self.teachers.get(name, {})}
-            three = {model: found.get("score") for model, found in models.items()}
-            scores[name] = {**three, "recovery": recovery(**three), "version": last["version"]}
-            scores[name] |= {key: figures[key] for key in ("prompts", "truncated", "failed", "metrics")}
-            scores[name] |= {key: figures[key] for key in ("samples", "overlong", *HELD_OUT) if key in figures}
-            scores[name] |= {f"start_{key}": start[key] for key in HELD_OUT if key in start}
-            scores[name] |= {
-                "baseline_metrics": models["baseline"]["metrics"],
-                "intervals": {model: found.get("interval") for model, found in models.items()},
-                "pass_at_k": figures.get("pass_at_k", {}),
-                "baseline_pass_at_k": models["baseline"].get("pass_at_k", {}),
-                "teacher_pass_at_k": models["teacher"].get("pass_at_k", {}),
-                **({"merged": start["score"]} if base else {}),
-            }
-        return scores
-
-    def best(self) -> int | None:
-        """The trained version with the best evaluation. In a tie, the latest one wins."""
-        merits = [(merit(evaluation["domains"]), evaluation["version"]) for evaluation in self.evaluations]
-        ranked = [(worth, version) for worth, version in merits if worth is not None and version > 0]
-        return max(ranked)[1] if ranked else None
 
 
 class Record:
@@ -150,6 +94,8 @@ class Record:
         gauges.show_health(found := self.health.add(row))
         if history.update == self._config.training.updates and not self.health.ruin:
             history.sound_until = history.update  # If the run is extended, it never goes back beyond this.
+        if "no_signal" in history.warnings and "no_signal" not in found:
+            history.warnings = {kind: text for kind, text in history.warnings.items() if kind != "no_signal"}
         for kind, message in found.items():
             self.warn(kind, f"at update {history.update}, {message}")
         log.info("update", update=history.update, skipped=reason, **self.headlines)
@@ -180,6 +126,13 @@ class Record:
             )
         self.summarise("running")
 
+    def verdict(self, status: str = "running") -> dict[str, Any]:
+        history = self.history
+        if status == "failed" and [e["version"] for e in history.evaluations[-1:]] != [history.update]:
+            return not_measured("The run failed before its last weights were evaluated.")
+        has_base = bool(history.base) or history.baseline is not None
+        return judge(self._folder, history.scores(), has_base, bool(history.merge))
+
     def finish(self, status: str, cause: str | None = None) -> None:
         self.summarise(status, cause)
         if self._writes:
@@ -190,22 +143,24 @@ class Record:
         if not self._writes:
             return
         history = self.history
-        best = self._folder.checkpoint(history.best() or 0)
-        worse = last_is_worse(history.evaluations, history.best()) if status != "running" else None
+        best = history.best(self._folder.checkpointed_updates())
+        worse = last_is_worse(history.evaluations, best) if status != "running" else None
+        dropped = sum(history.ledger["dropped"].get(reason, 0) for reason in ("reward_failed", "environment_failed"))
         summary: dict[str, Any] = {
             "status": status,
             "cause": cause and redact(cause),
+            "verdict": self.verdict(status),
             "objective": self._config.objective.type,
             "updates": history.update,
             "last_update": self.headlines,
             "skipped_updates": history.skipped,
             "warnings": history.warnings | ({"last_is_worse": worse} if worse else {}),
-            "failed_rewards": history.failed_rewards,
+            "failed_rewards": history.failed_rewards + dropped,
             "merge": {key: history.merge[key] for key in ("scale", "teachers", "trials")} if history.merge else None,
             "choices": history.choices,
             "eval": history.scores(),
             "teacher_kl": history.teacher_kl,
-            "best_checkpoint": str(best.relative_to(self._folder.root)) if history.best() and best.exists() else None,
+            "best_checkpoint": str(self._folder.checkpoint(best).relative_to(self._folder.root)) if best else None,
             "ledger": history.ledger,
             "wasted": history.wasted,
             "seconds": {name: round(seconds, 3) for name, seconds in history.seconds.items()},
@@ -213,6 +168,7 @@ class Record:
             "published": history.published,
             "evaluations": history.evaluations,
         }
+        LAST_WORDS["verdict"] = summary["verdict"]["text"]
         gauges.show_scores(summary["eval"])
         write_document(self._folder.summary, summary)
 

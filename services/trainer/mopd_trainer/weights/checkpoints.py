@@ -38,7 +38,7 @@ from mopd.runs.manifest import record_checkpoint
 from mopd_trainer.learning.learner import Learner
 from mopd_trainer.learning.sharding import local
 from mopd_trainer.ranks import Ranks
-from mopd_trainer.records.record import History
+from mopd_trainer.records.history import History
 
 SPARE_BYTES = 2**24  # for the tokenizer, and for the logs and the summary that explain a failure
 

@@ -1,0 +1,58 @@
+"""Hashes by which a row is recognised in another split, another domain or an earlier run."""
+
+import hashlib
+import json
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mopd.base.errors import InputError
+from mopd.data.row import Row, as_messages
+
+
+@dataclass(frozen=True)
+class Marks:
+    """Two rows are the same if they have the same prompt, or are the same line of a file under two templates."""
+
+    prompts: np.ndarray
+    places: np.ndarray
+
+    @classmethod
+    def of(cls, rows: Iterable[Row]) -> "Marks":
+        prompts, places = array("Q"), array("q")
+        for row in rows:
+            prompts.append(prompt_hash(row))
+            places.append(hash(row.where))
+        return cls(np.asarray(prompts), np.asarray(places))
+
+    @classmethod
+    def joined(cls, parts: Iterable["Marks"]) -> "Marks":
+        every = [cls.of(()), *parts]
+        return cls(np.concatenate([part.prompts for part in every]), np.concatenate([part.places for part in every]))
+
+    def __len__(self) -> int:
+        return len(self.prompts)
+
+    def __getitem__(self, rows: Sequence[int] | np.ndarray) -> "Marks":
+        return Marks(self.prompts[numbers := np.asarray(rows, int)], self.places[numbers])
+
+    def among(self, others: "Marks") -> np.ndarray:
+        """For each row, whether it is one of the others."""
+        found: np.ndarray = np.isin(self.prompts, others.prompts) | np.isin(self.places, others.places)
+        return found
+
+
+def prompt_hash(row: Row, seed: int = 0) -> int:
+    """It ignores the system message, letter case and extra spaces, and does not depend on the file's format."""
+    try:
+        text = " ".join(message["content"] for message in as_messages(row.prompt) if message["role"] != "system")
+    except InputError:  # An environment's row has no prompt, and any other row's fault is reported by the checks.
+        text = json.dumps({key: str(value) for key, value in row.fields.items() if value is not None}, sort_keys=True)
+    words = f"{seed} {' '.join(text.casefold().split())}"
+    return int.from_bytes(hashlib.blake2b(words.encode(errors="surrogatepass"), digest_size=8).digest())
+
+
+def prompt_hashes(rows: Sequence[Row], seed: int) -> np.ndarray:
+    return np.fromiter((prompt_hash(row, seed) for row in rows), np.uint64, len(rows))

@@ -1,0 +1,63 @@
+"""Sends each row of a mixed file to the teacher that it names."""
+
+from collections.abc import Mapping, Sequence
+from itertools import islice
+
+from mopd.base.errors import InputError
+from mopd.config import RunConfig, as_text
+from mopd.config.choices import Choice
+from mopd.data.row import Row, dig
+
+# Where Slime, Miles and TRL say which teacher a row is for.
+TEACHER_FIELDS = ("metadata.opd_teacher", "teacher_id")
+FIRST_ROWS = 1024  # in which such a field is looked for
+
+
+def choose_filters(config: RunConfig, rows: Mapping[str, Sequence[Row]]) -> dict[str, Choice]:
+    """Takes each trained domain's rows, and returns the filters that domains need. No row is left without a domain."""
+    if not config.distils or len(config.teachers.keys() - set(config.references.values())) < 2:
+        return {}
+    choices, taken, passed_on = {}, set[int](), dict[int, tuple[str, Row]]()
+    for name, own in rows.items():
+        domain, teacher = config.domains[name], config.routes[name]
+        field = _teacher_field(own)
+        named = {} if field is None or field in domain.filter else _first_rows(own, field)
+        if len(named.keys() - {None}) < 2:
+            if not domain.teacher and (other := next(iter(named.keys() & config.teachers.keys() - {teacher}), None)):
+                raise InputError(
+                    f"{named[other].where}: the row names teacher {other}, and domains.{name} goes to {teacher}; "
+                    f"set domains.{name}.teacher to the one that you want"
+                )
+            continue
+        cure = f"give each domain a filter, such as `filter: {{{field}: {next(filter(None, named))}}}`"
+        if None in named:
+            raise InputError(f"{named[None].where}: the row has no `{field}`, though others name teachers; {cure}")
+        if teacher not in named:
+            names = ", ".join(sorted(filter(None, named))[:8])
+            raise InputError(f"domains.{name}.train: its rows name the teachers {names}, and not {teacher}; {cure}")
+        reason = f"Its rows name several teachers, and these are the ones for {teacher}."
+        choices[name] = Choice({f"domains.{name}.filter": {field: [teacher]}}, reason)
+        passed_on |= {hash(row.where): (cure, row) for other, row in named.items() if other != teacher}
+    for name, own in rows.items() if passed_on else ():
+        field = _teacher_field(own) if name in choices else None
+        taken |= {hash(r.where) for r in own if not field or _named(r, field) == config.routes[name]} & passed_on.keys()
+    for cure, row in (passed_on[place] for place in passed_on if place not in taken):
+        raise InputError(f"{row.where}: no domain of the teacher that this row names reads it; add one, or {cure}")
+    return choices
+
+
+def _teacher_field(rows: Sequence[Row]) -> str | None:
+    first = list(islice(rows, FIRST_ROWS))
+    return next((field for field in TEACHER_FIELDS if any(_named(row, field) is not None for row in first)), None)
+
+
+def _first_rows(rows: Sequence[Row], field: str) -> dict[str | None, Row]:
+    """The first row that names each teacher, and under None the first that names none."""
+    found: dict[str | None, Row] = {}
+    for row in rows:
+        found.setdefault(_named(row, field), row)
+    return found
+
+
+def _named(row: Row, field: str) -> str | None:
+    return None if (value := dig(row.fields, field)) in (None, "") else as_text(value)

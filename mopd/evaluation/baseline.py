@@ -1,0 +1,41 @@
+"""Scores `student.model` in the trainer's own process, when the rollout replicas will not serve it."""
+
+from typing import Any
+
+import torch
+
+from mopd.base.logs import log
+from mopd.base.run_folder import RunFolder, read_document, to_json, write_text
+from mopd.config import DomainConfig, RunConfig
+from mopd.evaluation import held_out_rows
+from mopd.evaluation.offline import answer_rows
+from mopd.runs.manifest import add_to_manifest, pinned
+from mopd.runs.stored_models import loadable
+
+
+def scored_domains(config: RunConfig) -> dict[str, DomainConfig]:
+    return {name: domain for name, domain in config.domains.items() if domain.task and domain.has("eval")}
+
+
+def score_base(config: RunConfig) -> dict[str, Any]:
+    """Returns each domain's figures, and writes the answers to the run's `samples/`."""
+    if not (scored := scored_domains(config)):
+        return {}
+    config = loadable(pinned(config).model_copy(update={"domains": scored}))
+    try:
+        evaluations = answer_rows(config, config.student, None, held_out_rows(config), strict=False, in_process=True)
+    except torch.OutOfMemoryError:
+        log.warning("base_not_scored", cause="the model does not fit one GPU")
+        return {}
+    finally:
+        torch.cuda.empty_cache()
+    examples = (example for name, found in evaluations.items() for example in found.examples(name))
+    write_text(RunFolder(config.output).samples / "base.jsonl", "".join(map(to_json, examples)))
+    return {name: found.figures() | found.statistics() for name, found in evaluations.items()}
+
+
+def renew(config: RunConfig) -> None:
+    """The manifest's `scoring` rises when earlier scores no longer hold, as when a reward function has changed."""
+    manifest = read_document((folder := RunFolder(config.output)).manifest)
+    if (scoring := manifest.get("scoring", 0)) != manifest.get("baseline", {}).get("scoring", 0):
+        add_to_manifest(folder, baseline={"scoring": scoring, "domains": score_base(config)})

@@ -1,0 +1,46 @@
+"""What changes for a stored run that one of its release's wrong defaults has touched."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from mopd.base.locations import split_task
+from mopd.base.run_folder import RunFolder
+from mopd.config import RunConfig
+from mopd.config.choices import Choice
+from mopd.models.tokenizer import Tokenizer
+from mopd.runs.stored_models import described
+
+
+class Fix(NamedTuple):
+    change: str
+    voids_scores: bool  # whether the run's earlier scores cannot be compared with new ones
+
+    def describe(self) -> str:
+        again = " Its baseline and its teachers are scored again." * self.voids_scores
+        return f"an earlier release began this run, and any further training has this fix. {self.change}{again}"
+
+
+def list_fixes(config: RunConfig, of_rows: Sequence[Choice], of_limits: Sequence[Choice]) -> list[Fix]:
+    """Takes the choices that the run's plan has made, all of which are new to the run."""
+    reshuffled = " The rest of this epoch is shuffled again."
+    fixes = [Fix(choice.describe() + reshuffled, bool(choice.settings)) for choice in of_rows]
+    return fixes + [Fix(choice.describe(), True) for choice in of_limits] + list(_other_fixes(config))
+
+
+def _other_fixes(config: RunConfig) -> Iterator[Fix]:
+    if config.evaluation.max_prompts and any(domain.eval for domain in config.domains.values()):
+        yield Fix("`evaluation.max_prompts` takes a random sample of the rows, and not the first ones.", True)
+    evaluations = RunFolder(config.output).read_summary().get("evaluations", [])
+    if any(figures.get("failed") for evaluation in evaluations for figures in evaluation["domains"].values()):
+        yield Fix("An answer on which the task fails is not scored, where it used to score 0.", True)
+    for name, domain in config.trained_domains.items() if config.samples else ():
+        if split_task(domain.task or "") and not (config.needs_reward(name) or domain.grade_training):
+            yield Fix(f"A reward function of {name} grades training samples only with `grade_training`.", False)
+    teachers = described(config).routed_teachers if config.distils else {}
+    if open_ones := {
+        name: t for name, t in teachers.items() if t.model and not t.chat_template and t.vocabulary != "own"
+    }:
+        ours = Tokenizer(described(config).student, config.sampling).chat_template
+        for name, teacher in open_ones.items():
+            if Tokenizer.for_teacher(teacher, config.sampling).chat_template != ours:
+                yield Fix(f"Teacher {name} scores under its own chat template, and not the student's.", False)

@@ -1,0 +1,73 @@
+"""The rows that a model has trained on, as far as the manifests of the runs that made it show."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mopd.base.errors import InputError
+from mopd.base.locations import is_url
+from mopd.base.order import PromptOrder
+from mopd.base.run_folder import RunFolder, is_checkpoint, read_if_whole
+from mopd.config import DomainConfig, RunConfig
+from mopd.data import domain_rows
+from mopd.data.files import Source, digest, listed
+from mopd.data.marks import Marks
+from mopd.runs.decisions import stored_divisions
+
+SPLITS = ("test", "eval", "train")
+
+
+class Lineage:
+    def __init__(self, config: RunConfig) -> None:
+        """An earlier run's data is recognised among the config's by its content, wherever it was at the time."""
+        self._config, self._sources = config, dict[str, Source]()
+        self._known: dict[Path, Marks] = {}
+
+    def trained_rows(self, *models: str | None) -> Marks:
+        """Takes folders of runs, exports, adapters or checkpoints. Nothing is known of any other model."""
+        return Marks.joined(self._of(Path(model).resolve()) for model in models if model)
+
+    def _of(self, model: Path) -> Marks:
+        if model not in self._known:
+            self._known[model] = Marks.of(())  # Folders that were written again may name each other.
+            with suppress(InputError, ValueError):  # Its manifest is not a run's.
+                self._known[model] = Marks.joined(self._parts(model))
+        return self._known[model]
+
+    def _parts(self, model: Path) -> Iterator[Marks]:
+        is_export = model.name in ("model", "adapter")
+        folder = RunFolder(model.parent.parent if is_checkpoint(model) else model.parent if is_export else model)
+        if not folder.manifest.is_file() or "config" not in (manifest := read_if_whole(folder.manifest)):
+            return
+        run, summary = RunConfig.model_validate(manifest["config"]), folder.read_summary()
+        run = run.decided(run, stored_divisions(manifest))
+        progress = read_if_whole(model / "history.json") if is_checkpoint(model) else {}
+        updates = progress.get("update", summary.get("updates", run.training.updates))
+        dropped = sum((progress or summary).get("ledger", {}).get("dropped", {}).values())
+        for name, domain in run.trained_domains.items():
+            with suppress(InputError):  # Its data is gone, and is not this config's.
+                # Tools are left out, so that none of that run's code is loaded.
+                found = {"train": self._find(domain, name, manifest), "tools": ()}
+                rows = domain_rows(run.model_copy(update={"domains": {name: domain.model_copy(update=found)}}), name)
+                # A dropped prompt's place goes to one from beyond those that were waiting.
+                slots = updates + (run.training.max_lag + 1) * bool(dropped and run.samples)
+                count = slots * domain.samples_per_update // run.group_size + dropped
+                order, marks = PromptOrder(run.seed, name, len(rows)), Marks.of(rows)
+                yield marks if count >= len(rows) else marks[[order.locate(place)[1] for place in range(count)]]
+        merged = run.merged_teachers.values()
+        yield self.trained_rows(run.student.model, *(name for t in merged for name in (t.model, t.adapter)))
+
+    def _find(self, domain: DomainConfig, name: str, manifest: Mapping[str, Any]) -> Source:
+        if not self._sources:
+            ours = ((getattr(d, split), split) for d in self._config.domains.values() for split in SPLITS)
+            self._sources = {digest(source, split): source for source, split in ours if source}
+        if (wanted := manifest["data"].get(f"domains.{name}.train")) in self._sources:
+            return self._sources[wanted]
+        # A manifest may be a stranger's, so no URL that it names is fetched.
+        source = domain.train
+        if not source or not isinstance(source, str | tuple) or any(map(is_url, listed(source))):
+            raise InputError("the data is not on this machine")
+        if digest(source) != wanted:
+            raise InputError("the data has changed")
+        return source

@@ -1,0 +1,87 @@
+"""What can be decided about a run from its files alone: who trains on which rows, and limits that fit the labels."""
+
+from dataclasses import dataclass
+from itertools import islice
+
+from mopd.base.errors import InputError, blaming
+from mopd.base.locations import split_task
+from mopd.base.run_folder import RunFolder, read_if_whole
+from mopd.config import RunConfig
+from mopd.config.choices import Choice, is_open, settings_of, with_choices
+from mopd.models.label_lengths import limit_for, longest_label, shortest_label
+from mopd.models.tokenizer import Tokenizer
+from mopd.runs.decisions import is_from_before_plans, settled
+from mopd.runs.dividing import Rows, divide_rows
+from mopd.runs.fixes import Fix, list_fixes
+from mopd.runs.manifest import pinned
+from mopd.runs.stored_models import described
+
+TEXT_LABELS = ("exact", "choice", "math")  # The other built-in tasks' labels describe a puzzle.
+SAMPLED_LABELS = 200
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: RunConfig  # pinned, and with the run's choices so far and its divisions
+    rows: Rows
+    labels: dict[str, int]  # the tokens of the longest label, for each domain whose limit mopd may choose
+    choices: list[Choice]  # those that the run's manifest does not have yet
+    warnings: list[str]
+    fixes: list[Fix]  # what changes for a run that was begun before plans
+
+
+def plan_run(config: RunConfig, holds_out: bool = True) -> Plan:
+    config, folder = settled(config), RunFolder(config.output)
+    manifest = read_if_whole(folder.manifest) if folder.has_begun() else {}
+    divided = divide_rows(pinned(config.decided(config.given, {})), holds_out)
+    config, rows, warnings = divided.config, divided.rows, list(divided.warnings)
+    labels, limits = {}, []
+    if names := [name for name in config.domains if _is_graded_by_label(config, name)]:
+        student = described(config).student
+        with blaming("student"):
+            tokenizer = Tokenizer(student, config.sampling)
+    for name in names:
+        splits = (s for domain, s in rows if domain == name and (s != "train" or config.samples or config.is_auto))
+        longest = max((longest_label(tokenizer, rows[name, s], not config.samples) for s in splits), default=0)
+        if is_open(config, key := f"domains.{name}.max_tokens"):
+            labels[name] = longest
+            if config.max_tokens(name) <= longest and config.max_tokens(name) < tokenizer.context:
+                limit = min(limit_for(longest), tokenizer.context)
+                limits.append(Choice({key: limit}, f"The domain's longest label has {longest:,} tokens."))
+        if name not in labels or config.evaluation.max_tokens:
+            warnings += _check_given_limit(config, name, rows, tokenizer, longest, has_begun=bool(manifest))
+    fixes = list_fixes(config, divided.choices, limits) if is_from_before_plans(manifest) else []
+    return Plan(with_choices(config, settings_of(limits)), rows, labels, [*divided.choices, *limits], warnings, fixes)
+
+
+def planned(config: RunConfig, holds_out: bool = True) -> RunConfig:
+    """The config as its run reads it, for a command that does not train."""
+    return config if config.divisions else plan_run(config, holds_out).config
+
+
+def _is_graded_by_label(config: RunConfig, name: str) -> bool:
+    task = config.domains[name].task or ""
+    return task in TEXT_LABELS or bool(split_task(task))
+
+
+def _check_given_limit(
+    config: RunConfig, name: str, rows: Rows, tokenizer: Tokenizer, longest: int, has_begun: bool
+) -> list[str]:
+    """Under `exact`, a row whose label does not fit the limit scores 0 whatever the model has learnt."""
+    scored = next((rows[name, split] for split in ("eval", "test") if (name, split) in rows), None)
+    key, limit = "evaluation.max_tokens", config.evaluation.max_tokens
+    if scored is None or not limit:
+        key, limit = f"domains.{name}" if config.domains[name].max_tokens else "sampling", config.max_tokens(name)
+        key += ".max_tokens"
+    if config.domains[name].task != "exact" or longest <= limit or not (scored or config.samples):
+        return []
+    tried = list(islice(scored or rows[name, "train"], SAMPLED_LABELS))
+    if not (cut := [row for row in tried if shortest_label(tokenizer, row) > limit]):
+        return []
+    fault = (
+        f"{key}: {len(cut)} of {len(tried)} labels of {name} are longer than {limit} tokens, so no answer to those "
+        f"rows can be right ({cut[0].where}); raise it to {limit_for(longest)}, or leave it out"
+    )
+    if 2 * len(cut) > len(tried) and not has_begun:
+        raise InputError(fault)
+    return [f"{fault}."]
