@@ -24,7 +24,7 @@ WINDOW_UPDATES = 3
 WEIGHT_GROWTH = 1.5
 RISE_NATS = 1.0  # of the KL or the loss, on top of doubling
 ENTROPY_RISE = 1.5
-NEARER = 0.5  # A KL or a loss has clearly fallen when it is below this share of what it was.
+NEARER = 0.9  # A KL has clearly fallen when it is below this share of what it was.
 # Runs often stumble early and recover, so a sign must last this many updates, or a quarter of a shorter run.
 PATIENCE = 10
 # While forward KL spreads a student out, it rambles for longer. One that never stops again is still reported.
@@ -84,7 +84,7 @@ class Health:
         if not (self.ruin or any(lasted[kind] for lasted in self._lasted.values() for kind in RUINOUS)):
             pooled = max(map(len, self._recent.values()), default=0)  # Trouble in these updates may not show yet.
             self.sound_until = max(self.sound_until, self._updates - pooled)
-        return {kind: f"{cause}. {self._cure()}" if kind in RUINOUS else cause for kind, cause in reversed(found)}
+        return {kind: f"{cause}. {self.cure()}" if kind in RUINOUS else cause for kind, cause in reversed(found)}
 
     def conclude(self, evaluations: Sequence[Row]) -> str | None:
         """How the last weights are ruined, if they are. There is no time left to recover, so a sign need not last.
@@ -92,23 +92,23 @@ class Health:
         A domain's evaluations have the last word, since they show the last update too.
         """
         last = evaluations[-1]["domains"] if len(evaluations) > 1 else {}
+        spreads = self._config.teacher_ranks or self._warms_up
         for name, recent in self._recent.items():
             now = _pooled(list(recent)[len(recent) == self._updates > 1 :])
             first = self._first[name] if self._updates > len(recent) and name in self._first else self._opening[name]
             if name in last:
-                is_learning = not self._config.samples and now.get("loss", 0) < first.get("loss", 0)
+                is_learning = (spreads or not self._config.samples) and now.get("loss", 0) < first.get("loss", 0)
                 history = [(e["version"], e["domains"][name]) for e in evaluations]
-                spreads = self._config.teacher_ranks or self._warms_up
                 if fall := _fall(name, history, is_learning, spreads):
                     self.sound_until = min(self.sound_until, fall[0])
-                    return f"{self._diverged(fall[1])[1]}. {self._cure()}"
+                    return self._diverged(fall[1])[1]
             elif _samples(recent) >= WINDOW_SAMPLES / 4:
                 without_reward = {figure: value for figure, value in now.items() if figure != "reward"}
                 if cause := next(
                     (c for kind, c in self._of_domain(name, first, without_reward) if kind in RUINOUS), None
                 ):
                     self.sound_until = min(self.sound_until, self._updates - len(recent))
-                    return f"{cause}. {self._cure()}"
+                    return cause
         return None
 
     def _of_update(self, row: Row) -> Iterator[tuple[str, str]]:
@@ -121,6 +121,7 @@ class Health:
         config, before = self._config, {**first, **self._lowest[name]}
         # A student that nears its teacher is doing as it was told, even if the teacher is unsure or wrong.
         follows = config.distils and now.get("reverse_kl", 0) < NEARER * first.get("reverse_kl", 0)
+        follows |= self._is_spreading(first, now)
 
         def has_risen(figure: str, factor: float, nats: float = RISE_NATS) -> bool:
             both = figure in now and figure in before
@@ -162,7 +163,7 @@ class Health:
     def _diverged(self, cause: str) -> tuple[str, str]:
         return "diverged", f"the run has diverged: {cause}"
 
-    def _cure(self) -> str:
+    def cure(self) -> str:
         config = self._config
         cure = f"Start again with a lower training.learning_rate than {config.training.learning_rate:g}"
         if not config.objective.needs.teacher or config.teacher_ranks:
@@ -190,7 +191,7 @@ def _fall(name: str, history: Sequence[tuple[int, Row]], is_learning: bool, spre
     figures = (figure for figure in ("loss", "reverse_kl") if None not in (best.get(figure), last.get(figure)))
     nearer = [last[figure] < best[figure] for figure in figures]
     # A student may rightly be made to unlearn what its start could do. It then gets nearer to its data or its teacher.
-    if any(nearer) or (is_learning and not nearer and version == start_version):
+    if any(nearer) or (is_learning and (spreads or not nearer) and version == start_version):
         return None
     if best["score"] - last["score"] > max(abs(best["score"]) / 2, 0.25, _spread(best) + _spread(last)):
         return version, f"its held-out score on {name} fell from {best['score']:.2f} to {last['score']:.2f}"

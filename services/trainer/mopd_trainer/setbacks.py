@@ -49,7 +49,7 @@ class Setbacks:
         folder, rate = self._folder, self._config.training.learning_rate
         good = [n for n in folder.saved_updates() if n <= sound_until][-1:]
         tries_again = self._config.is_auto and len(self.past) < MOST
-        setback = {"at": update, "to": max(good, default=0), "cause": cause.partition(". Start again")[0]}
+        setback = {"at": update, "to": max(good, default=0), "cause": cause}
         setback |= {"learning_rate": rate / RATE_FACTOR} if tries_again else {"learning_rate": rate, "stopped": True}
         kept = []
         for later in reversed([n for n in folder.checkpointed_updates() if n > max(good, default=-1)]):
@@ -63,4 +63,4 @@ class Setbacks:
             return True, describe(setback)
         left = f" The last sound checkpoint is {folder.checkpoint(good[0])}." if good else ""
         aside = f" The latest of the others is now {kept[0]}." if kept else ""
-        return False, f"at update {update}, {cause} No model was written.{left}{aside}"
+        return False, f"No model was written.{left}{aside}"

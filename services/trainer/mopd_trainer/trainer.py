@@ -116,8 +116,8 @@ class Trainer:
         try:
             with self.record.timing("train"):
                 step = self._learner.step(update, batch.groups)
-        except DivergedError as error:
-            self._go_back(update, f"{error}.")
+        except DivergedError:
+            self._go_back(update, "the run has diverged: its weights are no longer finite")
             raise
         if self._sft:
             self._history.ledger = sft_rows.ledger(batch.progress)
@@ -189,7 +189,9 @@ class Trainer:
                 with suppress(RunError):  # It is tried again with the next checkpoint.
                     self._mirror.finish(self.config.timeouts.shutdown)
             else:
-                self.record.warn("diverged", f"at update {update}, {cause}")
+                warning = f"at update {update}, {cause}. {self.record.health.cure()}"
+                self.record.warn("diverged", warning)
+                told = f"{warning} {told}"
             return [told.encode(), b"again" * tries_again]
 
         if told := self._ranks.lead(go_back):
