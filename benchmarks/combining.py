@@ -119,7 +119,7 @@ class Comparison:
         return run.model_path, self._start_cost * (start == self.start) + self._trained(run.metrics, IMITATION)
 
     def _train(self, folder: Path, start: str, rate: float, settings: dict[str, Any]) -> mopd.Run:
-        plain = {"strategy": None, "student": {"model": start}, "training.teacher_warmup": 0}
+        plain = {"strategy": "manual", "student": {"model": start}, "training.teacher_warmup": 0}
         return mopd.train(self.config, {"output": folder, **plain, "training.learning_rate": rate, **settings})
 
     def _trl(self, folder: Path, rate: float) -> Trained:

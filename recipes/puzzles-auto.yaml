@@ -1,6 +1,5 @@
 # The puzzle demo's last stage, with the start, the objective and the learning rate left to mopd. Run `make demo` first.
 output: ../runs/puzzles-auto
-strategy: auto
 student: {model: ../runs/demo/stages/base/model}
 teachers:
   countdown: {model: ../runs/demo/stages/countdown/model}

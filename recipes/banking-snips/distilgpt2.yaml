@@ -1,6 +1,5 @@
 # GPT-2 teachers and a student of half their depth, so that no merge is possible.
 output: ../../runs/banking-snips/distilgpt2
-strategy: auto
 student: {model: distilbert/distilgpt2}
 teachers:
   banking: {model: ../../runs/banking-snips/gpt2-banking}
