@@ -1,6 +1,6 @@
 """Compares the ways of combining teachers into one student, by their test scores and their arithmetic.
 
-It takes a config that has `strategy: auto`, held-out and test rows, and tasks of one turn. Run again, it resumes.
+It takes a config that leaves its settings to mopd, with held-out and test rows, and tasks of one turn. Run again, it resumes.
 docs/results.md describes the method.
 """
 
@@ -32,7 +32,7 @@ from mopd.models import flops, hub
 from mopd.models.tokenizer import Tokenizer
 from mopd.reports import display
 from mopd.reports.comparing.statistics import MEAN, Rewards, analyse
-from mopd.runs.manifest import settled
+from mopd.runs.plan import planned
 from mopd.strategy import measuring
 from versus_trl import prompts
 
@@ -50,7 +50,7 @@ class Comparison:
     def __init__(self, config: RunConfig, trl_python: str) -> None:
         self.out, self._trl_python = config.output, trl_python
         self.auto = mopd.train(config, {"output": self.out / "auto"})
-        self.config = settled(config.model_copy(update={"output": self.auto.path}))
+        self.config = planned(config.model_copy(update={"output": self.auto.path}))
         self._tokenizer = Tokenizer(config.student, config.sampling)
         self._student = _costs(config.student.model)
         self._teachers = {name: _costs(str(config.teachers[route].model)) for name, route in config.routes.items()}

@@ -13,6 +13,7 @@ from mopd.config.config_file import build_config, dump_config
 
 RUN = {
     "output": "run",
+    "strategy": "manual",
     "student": {"model": MODEL.removesuffix("-Instruct"), "tokenizer": MODEL},
     "teachers": {"countdown": {"model": MODEL}},
     "domains": {"countdown": {"train": "puzzles:countdown4-train", "samples_per_update": 2}},

@@ -113,6 +113,7 @@ class Services:
             "student": {"model": model},
             "teachers": {"a": {"model": model, "address": "ipv4:" + ",".join(f"127.0.0.1:{p}" for p in teachers)}},
             "domains": {"a": {"train": "rows.jsonl", "samples_per_update": scenario.batch}},
+            "strategy": "manual",
             "objective": {"type": "candidate", "top_k": simulated_gpus.CANDIDATES},
             "sampling": {"max_tokens": simulated_gpus.LONGEST},
             "training": {
