@@ -1,7 +1,7 @@
 """Compares the ways of combining teachers into one student, by their test scores and their arithmetic.
 
-It takes a config that leaves its settings to mopd, with held-out and test rows, and tasks of one turn. Run again, it resumes.
-docs/results.md describes the method.
+It takes a config that leaves its settings to mopd, with held-out and test rows, and tasks of one turn. Run again, it
+resumes. docs/results.md describes the method.
 """
 
 import argparse
