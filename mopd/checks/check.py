@@ -1,6 +1,5 @@
 """Everything that can be known to be wrong before a service starts."""
 
-import inspect
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,10 +14,13 @@ from mopd.checks.kernels import check_kernels
 from mopd.checks.lengths import check_lengths
 from mopd.checks.machine import Hardware, check_machine, plan_memory
 from mopd.checks.output import check_output
+from mopd.checks.own_loss import check_own_loss
 from mopd.checks.servers import check_servers, describe_teacher, probe_teachers
+from mopd.checks.teacher_prompts import TOOLS_TURN, USERS_TURN, TeacherPrompts
+from mopd.checks.templated import Frames
 from mopd.config import RunConfig
 from mopd.data import with_updates
-from mopd.models.compatibility import compare_teacher
+from mopd.models.compatibility import compare_teacher, reads_own_template
 from mopd.models.hub import check_weights, skeleton
 from mopd.models.lora import add_adapter, check_adapter, check_for_sglang, fetch_adapter, read_adapter_config, unusual
 from mopd.models.packing import check_split
@@ -30,7 +32,6 @@ from mopd.runs.mirror import Mirror
 from mopd.runs.stored_models import described
 from mopd.runs.tracking import check_trackers
 from mopd.strategy.rule import open_keys
-from mopd.tasks import user_code
 from mopd.v1.teacher_pb2 import DescribeResponse
 
 
@@ -50,7 +51,7 @@ def check(config: RunConfig, hardware: Hardware | None = None, machine: bool = T
     if not config.trained_domains:
         raise InputError("domains: none has `train` rows; add them, or only score a model with `mopd eval`")
     config, epochs = pinned(config), config.training.epochs
-    data, warnings = survey_data(config)
+    data, warnings = survey_data(config, Frames(config))
     for survey in data.values():  # The hashes are no longer needed, and for a million rows they take real memory.
         survey.prompts = survey.prompts[:0].copy()
     release_memory()
@@ -65,7 +66,6 @@ def check(config: RunConfig, hardware: Hardware | None = None, machine: bool = T
         findings.warnings.append("training.teacher_warmup covers every update, so the run never goes on-policy.")
     _check_mirror(config, findings)
     config = described(config)
-    _check_own_loss(config)
     check_trackers(config)
     if machine and hardware is None:
         findings.warnings += check_machine(config)
@@ -78,6 +78,7 @@ def check(config: RunConfig, hardware: Hardware | None = None, machine: bool = T
             check_for_sglang(config.student.lora.targets or () if config.rollout.engine.type == "sglang" else ())
             with torch.device("meta"):
                 add_adapter(skeleton(config.student, torch.float32), config.student.lora, config.student)
+    check_own_loss(config, len(student.known))
     if config.training.sequence_ranks > 1:
         check_split(skeleton(config.student, torch.float32), config.training.sequence_ranks)
     if unknown := [i for i in config.sampling.stop_token_ids if i not in student.tokens]:
@@ -86,16 +87,19 @@ def check(config: RunConfig, hardware: Hardware | None = None, machine: bool = T
         if config.samples or (split != "train" and config.needs_rollout):
             toolbox(config, name, student)
     _check_merge(config, data)
-    contexts = {}
+    contexts, prompts, ours = {}, dict[str, TeacherPrompts](), student.describe()
     for name in config.active_teachers:
-        teacher = _describe_teacher(config, name, data)
-        findings.warnings += compare_teacher(config, name, student.describe(), teacher)
+        teacher, tokenizer = _describe_teacher(config, name, data)
+        findings.warnings += compare_teacher(config, name, ours, teacher)
+        if reads_own_template(config, name, ours, teacher):
+            prompts[name] = TeacherPrompts(config, name, student, tokenizer)
+            _check_turns(config, prompts[name], data)
         contexts[name] = teacher.context
     if hardware is None and (machine or torch.cuda.is_available()):  # A trainer's pod has the other workers' image.
         findings.warnings += check_kernels(config)
     if machine and hardware is None and not RunFolder(config.output).is_finished(config.training.updates):
         patience = config.timeouts.startup if patient else min(config.timeouts.reconnect, 10)
-        check_servers(config, student.describe(), patience)
+        check_servers(config, ours, patience)
         contexts |= probe_teachers(config, patience, findings.notes)
     longest = 0
     for (name, split), survey in data.items():
@@ -105,12 +109,9 @@ def check(config: RunConfig, hardware: Hardware | None = None, machine: bool = T
             config.sampling.context,
             *map(contexts.get, (route, config.references.get(route, ""))),
         )
-        longest = max(
-            longest,
-            check_lengths(
-                config, student, name, split, survey, min(filter(None, limits)), findings.notes, findings.warnings
-            ),
-        )
+        context, theirs = min(filter(None, limits)), prompts.get(route)
+        length = check_lengths(config, student, name, split, survey, context, findings.notes, findings.warnings, theirs)
+        longest = max(longest, length)
     if machine:
         notes, warnings = plan_memory(config, hardware, longest)
         findings.notes += notes
@@ -148,23 +149,24 @@ def _check_merge(config: RunConfig, data: dict[tuple[str, str], Survey]) -> None
             )
 
 
-def _check_own_loss(config: RunConfig) -> None:
-    if loss := config.objective.needs.user_loss:
-        try:
-            signature = inspect.signature(user_code.load(loss))
-        except (Exception, SystemExit) as error:
-            raise InputError(f"objective.loss: {loss} {user_code.describe_failure(error)}") from error
-        try:
-            signature.bind("config", "logprobs", "tokens")
-        except TypeError as error:
-            raise InputError(f"objective.loss: {loss} should take (config, logprobs, tokens)") from error
+def _check_turns(config: RunConfig, theirs: TeacherPrompts, data: dict[tuple[str, str], Survey]) -> None:
+    for (domain, _), survey in data.items():
+        turns = [USERS_TURN] * survey.has_episodes + [TOOLS_TURN] * bool(config.domains[domain].tools)
+        for said in turns if config.routes.get(domain) == theirs.name else ():
+            try:
+                theirs.try_turn(said)
+            except ValueError as error:
+                raise InputError(f"domains.{domain}: its episodes have several turns, and {error}") from error
 
 
-def _describe_teacher(config: RunConfig, name: str, data: dict[tuple[str, str], Survey]) -> DescribeResponse:
+def _describe_teacher(
+    config: RunConfig, name: str, data: dict[tuple[str, str], Survey]
+) -> tuple[DescribeResponse, Tokenizer | None]:
+    """A teacher that is only an address has no tokenizer here."""
     teacher = config.teachers[name]
     with blaming(f"teachers.{name}"):
         if teacher.model is None:
-            return describe_teacher(config, name, min(config.timeouts.reconnect, 10))
+            return describe_teacher(config, name, min(config.timeouts.reconnect, 10)), None
         tokenizer = Tokenizer.for_teacher(teacher, config.sampling)
         if not (teacher.address or getattr(teacher.engine, "url", None)):
             check_weights(teacher.source)
@@ -183,8 +185,7 @@ def _describe_teacher(config: RunConfig, name: str, data: dict[tuple[str, str], 
             evaluated = split == "eval" and config.domains[domain].task
             if config.routes.get(domain) == name and evaluated:
                 toolbox(config, domain, tokenizer)
-            if config.routes.get(domain) == name and (evaluated or teacher.uses_own_template):
                 for row in survey.at_risk:  # It is always evaluated under its own template.
                     with row.blamed(), suppress(TooLongError):
                         tokenizer.encode_prompt(row.prompt)
-        return tokenizer.describe()
+        return tokenizer.describe(), tokenizer

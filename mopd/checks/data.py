@@ -1,6 +1,7 @@
 """The checks that read every row, in one pass that keeps two numbers for each."""
 
 import itertools
+import math
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,14 +10,16 @@ from typing import Any
 import numpy as np
 
 from mopd.base.errors import InputError, blaming
+from mopd.checks.templated import Frames
 from mopd.config import HintConfig, RunConfig, as_text
 from mopd.data import Messages, Row, read_splits
+from mopd.data.cells import is_blank
 from mopd.data.hints import hinted
 from mopd.data.messages import OTHER_TOOLS
 from mopd.data.row import as_messages, before_last_reply, dig
 from mopd.environments import ENVIRONMENTS
 from mopd.models.chat_template import END_THINK
-from mopd.playing.referee import try_task
+from mopd.playing.referee import judges_training, try_task
 from mopd.tasks import TASKS
 from mopd.tasks.tools import load_tools
 
@@ -24,6 +27,8 @@ from mopd.tasks.tools import load_tools
 LONGEST_ROWS = 32
 # A chat template may fail on one kind of row, such as those with tool calls, so one row of each kind is tried too.
 KINDS = 128
+# This many rows, spread over the file, have their own reply graded against their label.
+LABELS_TRIED = 256
 # Where Slime, Miles and TRL say which teacher a row is for.
 TEACHER_FIELDS = ("metadata.opd_teacher", "teacher_id")
 # In a large file, only a sample of the later rows is checked for its teacher, since each teacher has many rows.
@@ -37,8 +42,12 @@ class Survey:
     prompts: np.ndarray  # a hash of each row's
     sizes: np.ndarray | None = None  # each row's bytes of text; an environment's rows have none
 
+    @property
+    def has_episodes(self) -> bool:
+        return self.sizes is None
 
-def survey_data(config: RunConfig) -> tuple[dict[tuple[str, str], Survey], list[str]]:
+
+def survey_data(config: RunConfig, frames: Frames | None = None) -> tuple[dict[tuple[str, str], Survey], list[str]]:
     """A survey of each domain's splits, and warnings. Raises InputError for the first bad row."""
     surveys: dict[tuple[str, str], Survey] = {}
     warnings: list[str] = []
@@ -53,14 +62,15 @@ def survey_data(config: RunConfig) -> tuple[dict[tuple[str, str], Survey], list[
                     read[name] |= read_splits(config.domains[name], split)
             rows = read[name][split]
             hint = config.domains[name].hint if split == "train" and name in config.routes else None
-            opening = try_task(config, name, rows[0]) if config.samples or split != "train" else None
+            judges = split != "train" or judges_training(config, name)
+            opening = try_task(config, name, rows[0], judges) if config.samples or split != "train" else None
             if opening and config.domains[name].system_prompt:
                 raise InputError(f"domains.{name}.system_prompt: an environment writes its own messages; remove it")
             with blaming(key):
                 surveys[name, split] = (
                     _survey_episodes(config.domains[name].task, rows, opening, hint)
                     if opening
-                    else _survey(config, name, split, rows, hint, warnings)
+                    else _survey(config, name, split, rows, hint, warnings, frames)
                 )
     training = [survey for (_, split), survey in surveys.items() if split == "train"]
     for (name, split), survey in surveys.items():
@@ -85,7 +95,13 @@ def _survey_episodes(task: str | None, rows: Sequence[Row], opening: Row, hint: 
 
 
 def _survey(
-    config: RunConfig, name: str, split: str, rows: Sequence[Row], hint: HintConfig | None, warnings: list[str]
+    config: RunConfig,
+    name: str,
+    split: str,
+    rows: Sequence[Row],
+    hint: HintConfig | None,
+    warnings: list[str],
+    frames: Frames | None,
 ) -> Survey:
     domain = config.domains[name]
     sft = split == "train" and not config.samples
@@ -100,6 +116,7 @@ def _survey(
         if "tools" in row.fields or "system" in row.fields:
             for what in _unused_columns(row, messages, domain.system_prompt):
                 unused.setdefault(what, row.where)
+        is_framed = frames and frames.check(name, row, messages)
         if task:
             row.grader(task)
         text = "".join([message["content"] for message in (hinted(messages, row, hint) if hint else messages)])
@@ -109,7 +126,7 @@ def _survey(
         else:
             kind, size = len(kinds) < KINDS and _kind(messages), size + _other_bytes(messages)
         if len(kinds) < KINDS:
-            kinds.setdefault((kind, "<" in text and ("<|" in text, END_THINK in text)), len(sizes))
+            kinds.setdefault((kind, is_framed, "<" in text and ("<|" in text, END_THINK in text)), len(sizes))
         sizes.append(size)
         asked = before_last_reply(messages) if sft else messages
         prompts.append(hash(tuple([message["content"].strip() for message in asked if message["role"] != "system"])))
@@ -117,11 +134,8 @@ def _survey(
         if watched and is_looked_at and len(teachers) < 8 and (teacher := dig(row.fields, watched)) is not None:
             teachers.add(as_text(teacher))
     warnings += [f"domains.{name}.{split}: {what} ({where})." for what, where in unused.items()]
-    if task in ("exact", "choice") and (reply := rows[0].reply) and not rows[0].grader(task)(reply):
-        warnings.append(
-            f"domains.{name}.{split}: {task} gives 0 to the row's own reply {reply[:60]!r}, since its label is "
-            f"{str(rows[0].label)[:60]!r} ({rows[0].where}); if that is the wrong column, set `fields.label`."
-        )
+    if task in ("exact", "choice") and not domain.fields.label:
+        _check_labels(task, rows)
     if len(teachers) > 1:
         warnings.append(
             f"domains.{name}.train: its rows name several teachers ({', '.join(sorted(teachers))}), and all go to "
@@ -134,6 +148,19 @@ def _survey(
         np.asarray(prompts),
         np.asarray(sizes),
     )
+
+
+def _check_labels(task: str, rows: Sequence[Row]) -> None:
+    """Refuses labels against which the rows' own replies are all wrong, as they are if `label` is a class's number."""
+    spread = (rows[index] for index in range(0, len(rows), math.ceil(len(rows) / LABELS_TRIED)))
+    replied = [row for row in spread if row.reply]
+    if replied and not any(row.grader(task)(str(row.reply)) for row in replied):
+        row = replied[0]
+        raise InputError(
+            f"{row.where}: {task} gives 0 to the row's own reply {str(row.reply)[:60]!r}, since its label is "
+            f"{str(row.label)[:60]!r}, and so it does in every row that was tried; set `fields.label` to the column "
+            "that holds the right answer, even if that is this one"
+        )
 
 
 def _kind(messages: Messages) -> object:
@@ -151,15 +178,22 @@ def _other_bytes(messages: Messages) -> int:
 
 
 def _unused_columns(row: Row, messages: Messages, system_prompt: str | None) -> Iterator[str]:
-    if row.column("tools") not in (None, "", "[]", []) and not getattr(messages, "tools", None):
-        yield "`tools` is not a list of schemas for a chat template, and is not used"
+    """Yields what gives way to the config, or to the row's own. Refuses a column that would be lost otherwise."""
+
+    def lost(column: str, cause: str) -> InputError:
+        cure = f"correct it, or set the domain's `ignore_columns: [{column}]` if it is not meant for the model"
+        return InputError(f"{row.where}: `{column}` {cause}; {cure}")
+
+    if not is_blank(row.column("tools")) and not getattr(messages, "tools", None):
+        raise lost("tools", "is not a list of schemas that a chat template gets")
     if OTHER_TOOLS in row.fields:
         yield "the model is shown the domain's `tools`, and not the other ones in the `tools` column"
     if row.column("system") and not isinstance(row.fields["system"], str):
-        yield "`system` is not text, and is not given to the model"
-    elif row.system and messages[0]["content"] != row.system:
-        unused = "`system_prompt`" if row.system == system_prompt else "its `system` column"
-        yield f"a row that begins with a system message keeps it, and {unused} is not used"
+        raise lost("system", "is not text")
+    if row.system and messages[0]["content"] != row.system:
+        if row.system != system_prompt:
+            raise lost("system", "differs from the system message with which the row's messages begin")
+        yield "a row that begins with a system message keeps it, and `system_prompt` is not used"
 
 
 def _overlap(held_out: Survey, others: list[Survey], kind: str) -> str:

@@ -1,9 +1,10 @@
-"""Whether the student's tokenizer can read a split's rows, and whether they fit the context."""
+"""Whether the student and its teacher can read a split's rows, and whether they fit the context."""
 
 import numpy as np
 
 from mopd.base.errors import InputError
 from mopd.checks.data import Survey
+from mopd.checks.teacher_prompts import TeacherPrompts
 from mopd.config import RunConfig
 from mopd.data import Row
 from mopd.data.hints import hinted
@@ -23,8 +24,12 @@ def check_lengths(
     context: int,
     notes: list[str],
     warnings: list[str],
+    theirs: TeacherPrompts | None = None,
 ) -> int:
-    """Checks that the split's rows fit the context. Returns the length in tokens of the longest row that is kept."""
+    """Checks that the split's rows fit the context. Returns the length in tokens of the longest row that is kept.
+
+    `theirs` is given if the domain's teacher reads prompts under its own template.
+    """
     sft, drops = split == "train" and not config.samples, config.sampling.overlong == "drop"
     hint = config.domains[name].hint if split == "train" and name in config.routes else None
     room = context - (not sft)
@@ -34,7 +39,10 @@ def check_lengths(
             try:
                 if sft:
                     return len(student.encode_conversation(row.conversation)[0])
-                return len(student.encode_prompt(hinted(row.prompt, row, hint)))
+                prompt = hinted(row.prompt, row, hint)
+                if theirs:
+                    return max(len(student.encode_prompt(row.prompt)), len(theirs.encode(prompt)))
+                return len(student.encode_prompt(prompt))
             except TooLongError:
                 if drops:
                     return UNLIMITED + 1

@@ -1,6 +1,7 @@
 """A domain: its rows, its task and its teacher."""
 
-from typing import Annotated, Any, Literal, Self
+import re
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -16,6 +17,9 @@ from pydantic import (
 
 from mopd.base.locations import split_task
 from mopd.config.base import Location, Section, Seed, Text
+
+# The names of columns that hold something other than text, such as `images`, `image_1` and `audio_path`.
+MEDIA_COLUMN = re.compile(r"(image|audio|video)s?(_(\d+|bytes|(url|path|file)s?))?", re.IGNORECASE)
 
 
 class DatasetConfig(Section):
@@ -101,6 +105,12 @@ def _name_functions(tools: tuple[str, ...]) -> tuple[str, ...]:
     return tools
 
 
+def _can_be_ignored(column: str) -> str:
+    if column not in ("system", "tools", "reasoning") and not MEDIA_COLUMN.fullmatch(column):
+        raise ValueError("should be system, tools, reasoning, or a column of images, audio or video, such as images")
+    return column
+
+
 class FieldsConfig(Section):
     prompt: Text | None = None
     """The dotted path to a row's prompt, which is either text or a list of chat messages."""
@@ -145,9 +155,10 @@ class DomainConfig(Section):
     apply_chat_template: bool = True
     """Whether to format prompts with the tokenizer's chat template. Set it to false if your prompts are strings that
     already contain the template's tokens."""
-    ignore_columns: tuple[Literal["system", "tools", "reasoning"], ...] = ()
-    """Parts of each row to keep from the model. List `system` or `tools` to ignore the column of that name. List
-    `reasoning` to leave out the `reasoning_content`, `reasoning` and `thinking` fields of messages."""
+    ignore_columns: tuple[Annotated[str, AfterValidator(_can_be_ignored)], ...] = ()
+    """Parts of each row to keep from the model. List `system`, `tools` or [a column of images, audio or
+    video](data.md#images-audio-and-video) to ignore that column. List `reasoning` to leave out the `reasoning_content`,
+    `reasoning` and `thinking` fields of messages."""
     fields: FieldsConfig = FieldsConfig()
     """Where to find the prompt, label or reply in a row. Set it if your rows have none of the [known
     layouts](data.md#layouts)."""

@@ -180,9 +180,10 @@ class TeacherConfig(Section):
     process and one copy of the base model."""
     adapter_revision: Text | None = None
     """The branch, tag or commit of `adapter`, if that is a Hub id."""
-    chat_template: Literal["student", "own"] = "student"
+    chat_template: Literal["student", "own"] | None = None
     """[Whose chat template](objectives.md#what-the-teacher-reads) formats the prompt when the teacher scores a
-    response: the student's, or the teacher's own."""
+    response: the student's, or the teacher's own. By default, a teacher uses its own, and the reference model of a KL
+    penalty uses the student's."""
     vocabulary: Literal["student", "own"] = "student"
     """Set it to `own` for [a teacher with another tokenizer](teachers.md#another-tokenizer). It then reads the prompt
     under its own chat template and the response in its own tokens. With `student`, a different vocabulary is
@@ -212,10 +213,6 @@ class TeacherConfig(Section):
         if self.adapter and not self.has_weights:
             raise ValueError("an openai engine loads no `adapter`; name the server's own in engine.served_model")
         return self
-
-    @property
-    def uses_own_template(self) -> bool:
-        return "own" in (self.chat_template, self.vocabulary)
 
     @property
     def has_weights(self) -> bool:

@@ -79,6 +79,11 @@ class LossConfig(Section):
     def needs(self) -> Needs:
         return Needs()
 
+    @property
+    def is_own(self) -> bool:
+        """Whether the loss is the user's function, or that of an objective which a package registers."""
+        return bool(self.needs.user_loss) or type(self).__module__ != __name__
+
 
 class SampledConfig(LossConfig):
     group_size: PositiveInt = 1

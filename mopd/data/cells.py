@@ -16,6 +16,15 @@ def is_null(value: object) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
+def is_blank(value: object) -> bool:
+    """Whether a cell holds nothing. A table has an empty list as text, and Parquet gives an empty struct its keys."""
+    if isinstance(value, str):
+        return value.strip() in ("", "[]", "{}")
+    if isinstance(value, list | dict):
+        return all(map(is_blank, value.values() if isinstance(value, dict) else value))
+    return is_null(value)
+
+
 def for_template(value: Any) -> Any:
     if not isinstance(value, str):
         return None if is_null(value) else value

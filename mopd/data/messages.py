@@ -8,6 +8,9 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from mopd.config.domains import MEDIA_COLUMN
+from mopd.data.cells import is_blank
+
 Messages = list[dict[str, Any]]
 
 # A row with this field has a prompt that is used as it is, with no chat template.
@@ -19,6 +22,7 @@ OTHER_TOOLS = "mopd_other_tools"
 # When a reply continues a prefill from the prompt, this field is the prefill's length in characters.
 GIVEN = "mopd_given"
 REASONING = ("reasoning_content", "reasoning", "thinking")
+TEXT_ONLY = "and mopd gives a model only text; remove that from the row, or remove the row"
 OPEN_REASONING = "a prompt that ends within the reasoning must have it in `content`, after <think>"
 
 
@@ -70,6 +74,8 @@ def _read(key: str, item: Any) -> dict[str, Any]:
     # A template would write "Assistant" into the text as it is, and SFT would not train on that turn.
     if not _is_role(role):
         raise ValueError(f"{role!r} is not a role; write system, user, assistant or tool")
+    if media := next((name for name in item if MEDIA_COLUMN.fullmatch(name) and not is_blank(item[name])), None):
+        raise ValueError(f"`{key}` has a message with `{media}`, {TEXT_ONLY}")
     # Parquet gives every message every key, and templates ask whether `tool_calls` is there.
     message = {name: value for name, value in item.items() if value is not None and value != []}
     message["content"] = _text(key, message.get("content", "" if role == "assistant" else None))
@@ -90,7 +96,7 @@ def _text(key: str, content: Any) -> str:
         raise _not_messages(key)
     for part in content:
         if part.get("type") not in ("text", "input_text", "output_text") or not isinstance(part.get("text"), str):
-            raise ValueError(f"`{key}` has a content part of type {part.get('type')!r}, and mopd reads only text")
+            raise ValueError(f"`{key}` has a content part of type {part.get('type')!r}, {TEXT_ONLY}")
     return "".join(part["text"] for part in content)
 
 

@@ -4,12 +4,15 @@ and `tools`.
 They are copied in beside the row's own, since the fields are all that evaluation sends to another service.
 """
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mopd.base.errors import InputError
 from mopd.base.locations import split_task
 from mopd.config import DomainConfig
+from mopd.config.domains import MEDIA_COLUMN
+from mopd.data.cells import is_blank, is_null
 from mopd.data.layouts import alpaca_prompt, from_sharegpt
 from mopd.data.messages import IGNORED, OTHER_TOOLS, UNTEMPLATED, read_tools
 from mopd.data.row import Row, dig
@@ -47,18 +50,30 @@ class Shaper:
         self.layout_columns = {*paths.values(), *PROMPT_COLUMNS, *REPLY_COLUMNS} - templated
         hint = [domain.hint.field] if domain.hint else []
         self.columns = templated | heads(*self.layout_columns, *hint, "system", "tools", "input", "context", "history")
+        # A column that the config reads as text is no image, whatever its name.
+        self._not_media = {_singular(name) for name in (*templated, *heads(*paths.values(), *hint), *self._ignored)}
 
     def check_fields(self, source: str, rows: Iterable[Mapping[str, Any]]) -> None:
-        """Refuses a template that reads a field which no row has, even only in a test, since that must be a typo."""
+        """Refuses a template that reads a field which no row has, even only in a test, since that must be a typo.
+
+        It also refuses one that prints a field which is empty in every row.
+        """
         missing = {field: t.key for t in self._templates.values() for field in t.fields if field not in self._paths}
+        empty = {path: template.key for template in self._templates.values() for path in template.printed}
         seen: dict[str, Any] = {}
         for fields in rows:
             seen |= fields
             for template in self._templates.values():
                 if slip := next((name for name in template.slips if name in seen), None):
                     raise InputError(f"{template.key} has {{{slip}}}; write {{{{ {slip} }}}}, with two braces")
-            if missing.keys() <= seen.keys():
+            empty = {path: key for path, key in empty.items() if self._is_empty(fields, path)}
+            if missing.keys() <= seen.keys() and not empty:
                 return
+        if missing.keys() <= seen.keys():
+            raise InputError(
+                f"{source}: {empty[min(empty)]} prints `{'.'.join(min(empty))}`, which is empty in every row; "
+                "fill it in, or take it out of the template"
+            )
         field = min(missing.keys() - seen.keys())
         raise InputError(
             f"{source}: {missing[field]} reads `{field}`, which no row has (the rows have: {', '.join(seen)[:300]}); "
@@ -67,6 +82,7 @@ class Shaper:
 
     def row(self, where: str, fields: dict[str, Any]) -> Row:
         try:
+            self._refuse_media(fields)
             if self._paths:
                 fields |= {key: dig(fields, path) for key, path in self._paths.items()}
             if self._templates:
@@ -92,6 +108,20 @@ class Shaper:
         if self._untemplated:
             fields[UNTEMPLATED] = True
         return row
+
+    def _is_empty(self, fields: Mapping[str, Any], path: tuple[str, ...]) -> bool:
+        """A value that is missing is not empty: the template refuses it in its own row."""
+        value = dig(fields, self._paths[path[0]]) if path[0] in self._paths else fields.get(path[0])
+        value = dig(value, ".".join(path[1:])) if path[1:] else value
+        return not is_null(value) and is_blank(value)
+
+    def _refuse_media(self, fields: dict[str, Any]) -> None:
+        for column in _media_columns(tuple(fields)):
+            if _singular(column) not in self._not_media and not is_blank(fields[column]):
+                raise ValueError(
+                    f"the model would not get the row's `{column}`, since mopd gives it only text; remove such rows, "
+                    f"or set the domain's `ignore_columns: [{column}]` if the column is not meant for the model"
+                )
 
     def _render(self, key: str, fields: dict[str, Any]) -> str:
         template = self._templates[key]
@@ -119,3 +149,12 @@ class Shaper:
         except ValueError:
             if not (has_prompt or self._has_own_task):  # An environment may use these columns differently.
                 raise
+
+
+@functools.lru_cache(maxsize=256)
+def _media_columns(columns: tuple[str, ...]) -> list[str]:
+    return list(filter(MEDIA_COLUMN.fullmatch, columns))
+
+
+def _singular(column: str) -> str:
+    return column.lower().removesuffix("s")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jinja2
@@ -64,6 +64,13 @@ class Template:
         ]
         picked += [node.attr for node in tree.find_all(nodes.Getattr) if node.node == whole and node.attr != "get"]
         self.fields = {*(self._names - {ROW, *self._helpers}), *map(str, picked)}
+        tested = {path for test in _tests(tree) for path in _paths(test)}
+        # The paths into a row that it prints with no provision for an empty value.
+        self.printed = {
+            path
+            for path in _paths(tree)
+            if path[0] in self.fields and not any(path[: len(t)] == t or t[: len(path)] == path for t in tested)
+        }
         self.slips = re.findall(r"(?<!\{)\{(\w+)\}", source)  # which may be fields with too few braces
         self._handles_blanks = bool(re.search(r"\b(default|or|if)\b", "".join(re.findall(r"\{[{%].*?[%}]\}", source))))
         if self.slips and not self._names:
@@ -91,6 +98,33 @@ class Template:
             and not self._handles_blanks
             and all(isinstance(value, str) and not value.strip() for value in values)
         )
+
+
+def _paths(node: nodes.Node) -> Iterator[tuple[str, ...]]:
+    """The fields that this part of a template reads, each as far as it is spelt out: `a.b[0]` is (a, b, 0)."""
+    if path := _path(node):
+        yield path[path[0] == ROW :] or path
+    else:
+        # In `text.strip()`, the last name is a method's.
+        is_method = isinstance(node, nodes.Call) and isinstance(node.node, nodes.Getattr)
+        for child in node.iter_child_nodes():
+            yield from _paths(child.node if is_method and isinstance(child, nodes.Getattr) else child)
+
+
+def _path(node: nodes.Node) -> tuple[str, ...]:
+    if isinstance(node, nodes.Getattr):
+        return (*head, node.attr) if (head := _path(node.node)) else ()
+    if isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const):
+        return (*head, str(node.arg.value)) if (head := _path(node.node)) else ()
+    return (node.name,) if isinstance(node, nodes.Name) else ()
+
+
+def _tests(tree: nodes.Template) -> Iterator[nodes.Node]:
+    """The expressions that the template tests, or gives a default."""
+    yield from (node.test for node in tree.find_all(nodes.If))
+    yield from (node.test for node in tree.find_all(nodes.CondExpr))
+    yield from (node.left for node in tree.find_all(nodes.Or))
+    yield from (node.node for node in tree.find_all(nodes.Filter) if node.node and node.name in ("default", "d"))
 
 
 def _printable(value: Any) -> Any:

@@ -161,7 +161,7 @@ class _Answering:
             else:
                 engine = await create_engine(settings, self._served, config.timeouts)
             async with running(engine):
-                asking = partial(ask, Answerer(engine, self.tokenizer, config, strict))
+                asking = partial(ask, Answerer(engine, self.tokenizer, config))
                 found = [
                     {name: await evaluate(asking, config, name, part, temperature) for name, part in self._rows.items()}
                     for temperature in temperatures

@@ -56,7 +56,7 @@ class ChatTemplate:
 
     def prompt(self, messages: Messages) -> str:
         """Renders a prompt that is ready for a reply. If it ends in an assistant prefill, the reply continues that."""
-        if len(messages) > 1:
+        if len(messages) > 1 or getattr(messages, "tools", None):
             marked = _marked(messages)
             self._refuse_losses(marked, self.render(marked), has_reply=False)
         if messages[-1]["role"] != "assistant":
@@ -103,9 +103,7 @@ class ChatTemplate:
         """Yields warnings about parts of the messages that the template drops, but that training can do without."""
         text = self.render(marked := _marked(messages))
         for index, kind in _lost(marked, text):
-            if messages[index]["role"] == "system":
-                yield f"{self.name} leaves out the system message"
-            elif has_reply and index < len(messages) - 1 and messages[index].get("weight", 1):
+            if has_reply and index < len(messages) - 1 and messages[index].get("weight", 1):
                 what = "the reasoning of an earlier reply" if kind == "r" else "the words before an earlier tool call"
                 yield f"{self.name} cuts {what}; to train on that, give the reply a row of its own"
         places = [(int(marker[1]), marker[2]) for marker in _MARKER.finditer(text)]
@@ -115,8 +113,6 @@ class ChatTemplate:
         last = messages[-1]
         if last["role"] == "assistant" and last["content"][: last.get(GIVEN, 0) if has_reply else None].endswith(" "):
             yield "the assistant's opening words end in a space, which belongs to the reply's first token; remove it"
-        if getattr(messages, "tools", None) and self.render(list(marked)) == text:
-            yield f"{self.name} does not print `tools`, so the model is not told of them"
 
     def render(self, messages: Messages, **options: Any) -> str:
         return str(self._apply(messages, tokenize=False, **options))
@@ -155,8 +151,13 @@ class ChatTemplate:
             message, is_last = marked[index], has_reply and index == len(marked) - 1
             # Templates drop earlier reasoning on purpose, and some treat the text before a tool call as reasoning.
             is_thought = kind == "r" or (kind == "c" and bool(message.get("tool_calls")))
-            if message["role"] == "system" or (is_thought and not is_last):
+            if is_thought and not is_last:
                 continue
+            if message["role"] == "system":
+                raise ValueError(
+                    f"{self.name} leaves out the system message; move its text into the user's message, "
+                    "or name a `tokenizer` whose template prints it"
+                )
             if message["role"] == "assistant" and kind == "c" and index < len(marked) - 1:
                 raise ValueError(f"{self.name} strips part of an earlier reply; give each reply a row of its own")
             what = {"t": "tool call", "r": "reasoning"}.get(kind, "content")
@@ -164,6 +165,11 @@ class ChatTemplate:
                 f"{self.name} leaves out the {what} of message {index + 1} ({message['role']}); "
                 "name a `tokenizer` whose template prints it, or "
                 + ("set the domain's `ignore_columns: [reasoning]`" if kind == "r" else "remove it from the row")
+            )
+        if getattr(marked, "tools", None) and self.render(list(marked)) == self.render(marked):
+            raise ValueError(
+                f"{self.name} does not print `tools`, so the model would not be told of them; "
+                "name a `tokenizer` whose template does"
             )
 
     def _with_reasoning(self, marked: Messages) -> str:

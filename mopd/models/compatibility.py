@@ -1,4 +1,4 @@
-"""Whether a teacher can score a student's tokens."""
+"""Whether a teacher can score a student's tokens, and under whose chat template it reads them."""
 
 from mopd.base.errors import InputError
 from mopd.config import RunConfig
@@ -14,8 +14,25 @@ def compare_teacher(config: RunConfig, name: str, student: DescribeResponse, tea
         if not teacher.stop_ids:
             raise InputError(f"teachers.{name}: it has no stop token with which to score the end of a reply")
         return []
-    warnings = compare_tokens(name, student, teacher, config.teachers[name].chat_template, merges_stops(config))
+    warnings = compare_tokens(
+        name, student, teacher, config.teachers[name].chat_template or "own", merges_stops(config)
+    )
     return warnings if name in config.routed_teachers else []
+
+
+def templates_differ(student: DescribeResponse, teacher: DescribeResponse) -> bool:
+    """One template writes different prompts for two models whose `bos_token` or `eos_token` differs, if it reads it."""
+    ours, theirs = student.template_tokens, teacher.template_tokens
+    return student.chat_template != teacher.chat_template or any(ours[k] != theirs[k] for k in ours if k in theirs)
+
+
+def reads_own_template(config: RunConfig, name: str, student: DescribeResponse, teacher: DescribeResponse) -> bool:
+    """Whether this teacher's prompts are made with its own template. Otherwise it reads the student's very ids."""
+    settings = config.teachers[name]
+    if "own" in (settings.chat_template, settings.vocabulary):
+        return True
+    # A KL penalty compares the student with its reference on one and the same prompt.
+    return not (settings.chat_template or config.objective.needs.reference) and templates_differ(student, teacher)
 
 
 def compare_reference(name: str, teacher: DescribeResponse, reference: DescribeResponse) -> None:
@@ -56,7 +73,7 @@ def compare_tokens(
             )
             warning += f" {cure} sampling.stop_token_ids={unheard}."
         warnings.append(warning)
-    if student.chat_template != teacher.chat_template and template == "student":
+    if templates_differ(student, teacher) and template == "student":
         warnings.append(
             f"teacher {name} has another chat template than the student, whose prompts it will score; "
             f"set teachers.{name}.chat_template=own to format them with the teacher's template."

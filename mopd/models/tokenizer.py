@@ -19,6 +19,7 @@ from mopd.config import ModelConfig, SamplingConfig, TeacherConfig
 from mopd.data.messages import GIVEN, Chat, Messages
 from mopd.data.row import as_messages
 from mopd.models.chat_template import BREAK, MARKER_START, STAND_IN, ChatTemplate
+from mopd.models.frame import Frame
 from mopd.models.hub import load_generation_config, load_model_config, reading
 from mopd.models.reply_masks import Placed, ReplyMasks
 from mopd.v1.teacher_pb2 import DescribeResponse
@@ -68,9 +69,18 @@ class Tokenizer:
         return cls(teacher.source, sampling.model_copy(update={"stop_token_ids": ()}))
 
     def describe(self) -> DescribeResponse:
+        special = self._inner.special_tokens_map
         return DescribeResponse(
-            tokens=self.tokens, stop_ids=sorted(self.stop_ids), context=self.context, chat_template=self.chat_template
+            tokens=self.tokens,
+            stop_ids=sorted(self.stop_ids),
+            context=self.context,
+            chat_template=self.chat_template,
+            template_tokens={name: str(token) for name, token in special.items() if name in self.chat_template},
         )
+
+    @cached_property
+    def frame(self) -> Frame:
+        return Frame.of(self.template, self._inner) if self.chat_template else Frame()
 
     def check_ids(self, ids: Array) -> None:
         """Raises ValueError for an id that the model does not have, which would crash its engine."""
@@ -82,6 +92,7 @@ class Tokenizer:
 
     def encode_prompt(self, prompt: str | Messages) -> Array:
         messages = self._results_as_text(as_messages(prompt))
+        self.frame.refuse_twice(messages)
         text = self.template.prompt(messages) if self._is_templated(messages) else self._join(messages)
         ids = np.array(self._encode(text, first=True), np.int32)
         if not ids.size:
@@ -92,6 +103,7 @@ class Tokenizer:
     def encode_conversation(self, messages: Messages) -> tuple[Array, Array]:
         """Token ids, and a mask that is true on what the assistant says, its end-of-turn token included."""
         messages = self._results_as_text(_through_last_reply(messages))
+        self.frame.refuse_twice(messages)
         ids, mask = self._masks.encode(messages) if self._is_templated(messages) else self._encode_text(messages)
         length = len(mask) - int(mask[::-1].argmax())
         self.check_ids(kept := np.array(ids[:length], np.int32))
@@ -100,21 +112,12 @@ class Tokenizer:
     def cautions(self, messages: Messages, has_reply: bool) -> list[str]:
         """Returns warnings about messages that the model can read, but probably not as the user intended."""
         if not self._is_templated(messages):
-            return ["there is no chat template to print `tools`"] * bool(getattr(messages, "tools", None))
-        found = list(self.template.losses(_through_last_reply(messages) if has_reply else messages, has_reply))
-        frame = self.template.render([{"role": "user", "content": STAND_IN}], add_generation_prompt=True)
-        special = [token.content for token in self._inner.added_tokens_decoder.values() if token.special]
-        said = "".join(message["content"] for message in messages if message["role"] == "user")
-        if held := next((token for token in special if token in frame and token in said), None):
-            found.append(
-                f"the prompt holds the chat template's own {held}, and is put in that template again; "
-                "to take prompts as they are, set the domain's `apply_chat_template: false`"
-            )
-        return found
+            return []
+        return list(self.template.losses(_through_last_reply(messages) if has_reply else messages, has_reply))
 
     def _encode_text(self, messages: Messages) -> tuple[list[int], Array]:
         reply, given = messages[-1]["content"], messages[-1].get(GIVEN, 0)
-        text = self._join([*messages[:-1], {"role": "assistant", "content": reply[:given]}])
+        text = self._join(Chat.like(messages, [*messages[:-1], {"role": "assistant", "content": reply[:given]}]))
         prompt, ids = self._encode(text, first=True), self._encode(text + reply[given:], first=True)
         if not prompt:
             raise ValueError("the prompt has no tokens")
@@ -228,6 +231,8 @@ class Tokenizer:
 
     def _join(self, messages: Messages) -> str:
         """With no template: any system message, an empty line, the prompt, and any opening words of the reply."""
+        if getattr(messages, "tools", None):
+            raise ValueError(f"{self.name} has no chat template to print `tools`; name a `tokenizer` that has one")
         roles = " ".join(message["role"] for message in messages)
         if not re.fullmatch("(system )?user( assistant)?", roles) or messages[-1].get("tool_calls"):
             if self.chat_template:
@@ -242,6 +247,8 @@ class Tokenizer:
         ids: list[int] = list(
             self._inner.encode(start, add_special_tokens=first and not self.chat_template, verbose=False)
         )
+        if first and not self.chat_template and len(ids) > 1 and ids[0] == ids[1] == self._inner.bos_token_id:
+            del ids[0]  # The text begins with the token that the tokenizer adds.
         return ids + [token for part in rest for token in self._encode_onward(part)]
 
     def _encode_onward(self, part: str) -> list[int]:

@@ -14,18 +14,18 @@ from mopd.engines import Engine, Request
 from mopd.engines.base import check_request
 from mopd.models.tokenizer import Tokenizer
 from mopd.playing.episodes import Player
-from mopd.playing.referee import Referee, UngradedError
+from mopd.playing.referee import Referee
 from mopd.playing.toolbox import Toolbox
 from mopd.tasks.user_code import TaskError
 from mopd.v1.generation_pb2 import Answer, Prompt, Questions
+from mopd.wire.causes import sendable
 from mopd.wire.rpc import together
 from mopd.wire.samples import FLAG, FLOAT, INT, pack, unpack
 
 
 class Answerer:
-    def __init__(self, engine: Engine, tokenizer: Tokenizer, config: RunConfig, strict: bool = False) -> None:
-        """If `strict`, a task that fails raises. Otherwise that answer scores 0."""
-        self._sampling, self._strict = config.sampling, strict
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, config: RunConfig) -> None:
+        self._sampling = config.sampling
         self._player = Player(engine, tokenizer, engine.context, config.sampling.max_turns)
         # Batch evaluation apart from training at lag 0. Sharing batches would depend on timing, so runs would not
         # repeat.
@@ -75,7 +75,7 @@ class Answerer:
                 player = replace(self._player, tools=self._toolboxes.get(questions.tools_of))
                 episode = await player.play(referee, first)
         except TaskError as error:
-            return self._failed(Answer(), error)
+            return _failed(Answer(), error)
         finally:
             await referee.close()
         sample = episode.sample
@@ -91,11 +91,11 @@ class Answerer:
             opening="" if referee.environment is None else json.dumps(opening),
             turns=json.dumps(sample.turns) if sample.turns else "",
         )
-        return self._failed(answer, episode.failure) if episode.failure else answer
+        return _failed(answer, episode.failure) if episode.failure else answer
 
-    def _failed(self, answer: Answer, error: TaskError) -> Answer:
-        if self._strict and not isinstance(error, UngradedError):
-            raise error
-        log.warning("reward_failed", cause=str(error))
-        answer.reward, answer.failed = 0.0, True  # Skipping a failure would inflate the mean score.
-        return answer
+
+def _failed(answer: Answer, error: TaskError) -> Answer:
+    """The answer keeps no reward, since a failure of the task says nothing about the model."""
+    log.warning("reward_failed", cause=str(error))
+    answer.failed, answer.error = True, sendable(error)
+    return answer

@@ -24,13 +24,17 @@ DEFAULT_GRADING = GradingConfig()
 
 
 class UngradedError(TaskError):
-    """A built-in grader got stuck on an answer. The answer scores 0, and the run continues."""
+    """A built-in grader got stuck on an answer. In training the answer scores 0, and the run continues."""
 
 
 class Referee:
     """Raises InputError for a row that the task cannot use, and TaskError if the user's code fails or hangs."""
 
-    def __init__(self, task: str | None, row: Row, seconds: float, grading: GradingConfig = DEFAULT_GRADING) -> None:
+    def __init__(
+        self, task: str | None, row: Row, seconds: float, grading: GradingConfig = DEFAULT_GRADING, judges: bool = True
+    ) -> None:
+        """Without `judges`, the user's own reward function is loaded and never called, and the episode has no task."""
+        self._judges = judges
         self.task, self.row, self._seconds, self._grading = task, row, seconds, grading
         self.environment: Any = None  # A task of one turn has none.
         self._function: Any = None
@@ -42,12 +46,13 @@ class Referee:
                 environment = self.environment = ENVIRONMENTS[task](fields)
             opening = environment.start()
             return self.row.with_tools(as_messages(opening)) if self.row.column("tools") else opening
-        if task and task not in TASKS:
-            # An environment keeps its state between turns, so it stays in this process.
-            if self._grading.own_functions == "process" and not await self._wait(self._workers.is_class(task)):
-                return self.row.prompt
+        if not task or task in TASKS:
+            return self.row.prompt
+        # An environment keeps its state between turns, so it stays in this process.
+        if self._grading.own_functions != "process" or await self._wait(self._workers.is_class(task)):
             self._function = await self._call(lambda: user_code.load(task))
         if not inspect.isclass(self._function):
+            self.task = task if self._judges else None
             return self.row.prompt
         make: Any = self._function
         self.environment = await self._call(lambda: make(copy.deepcopy(fields)))
@@ -126,12 +131,17 @@ class Referee:
             raise self.failure(str(error)) from None
 
 
-def try_task(config: RunConfig, domain: str, row: Row) -> Row | None:
+def judges_training(config: RunConfig, domain: str) -> bool:
+    """Whether the user's own reward function, which may cost money, is called on this domain's training samples."""
+    return config.needs_reward(domain) or config.domains[domain].grade_training
+
+
+def try_task(config: RunConfig, domain: str, row: Row, judges: bool = True) -> Row | None:
     """Tries the task on this row with a dummy answer, raising InputError on failure.
 
-    Returns an environment's opening.
+    Returns an environment's opening. `judges` is as for `Referee`.
     """
-    referee = Referee(config.domains[domain].task, row, config.timeouts.reward, config.grading)
+    referee = Referee(config.domains[domain].task, row, config.timeouts.reward, config.grading, judges)
 
     async def one_turn() -> Said:
         try:

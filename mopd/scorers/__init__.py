@@ -1,6 +1,7 @@
 """Each domain has a scorer, which takes a sample and returns named per-token arrays for the loss.
 
-A new kind of scorer is one file here that implements `Scorer`, and its case in `create_scorer`.
+A new kind of scorer is one file here that implements `Scorer`, and its case in `create_scorer`. If it gives a
+signal, `signals` names that.
 """
 
 from dataclasses import replace
@@ -11,15 +12,18 @@ from mopd.base.logs import log
 from mopd.config import RunConfig
 from mopd.models.compatibility import compare_reference, compare_teacher
 from mopd.models.tokenizer import Tokenizer
+from mopd.scorers import alignment, extrapolation
 from mopd.scorers.base import Scorer
 from mopd.scorers.extrapolation import ExtrapolatingScorer
 from mopd.scorers.imitation import ImitationScorer
 from mopd.scorers.one_stop import OneStopScorer
+from mopd.scorers.own_template import OwnTurnsScorer, TeacherTemplate
 from mopd.scorers.own_vocabulary import OwnVocabularyScorer, Translator
 from mopd.scorers.teacher import TeacherScorer
+from mopd.tasks import TASKS
 from mopd.wire.clients.teacher import TeacherClient
 
-__all__ = ["Scorer", "connect_scorers", "create_scorer"]
+__all__ = ["Scorer", "connect_scorers", "create_scorer", "signals"]
 
 
 def create_scorer(
@@ -28,13 +32,33 @@ def create_scorer(
     """With `held_out`, it gives the teacher's own scores for an evaluation: at temperature 1, and with no top K."""
     name = config.routes[domain]
     settings, hint = config.teachers[name], config.domains[domain].hint
-    teacher = TeacherScorer(client.name, client, tokenizer, settings.uses_own_template, hint, held_out)
+    template = TeacherTemplate(config, name, client, tokenizer)
+    teacher = TeacherScorer(client.name, client, tokenizer, template, hint, held_out)
     teacher.merges_stops, teacher.patience = bool(config.sampling.merge_stops), config.timeouts.startup
     teacher.own_tokens = settings.vocabulary == "own"
     scorer = teacher if held_out else _for_training(config, name, teacher)
-    if teacher.own_tokens and (held_out or not config.teacher_ranks):
-        scorer = OwnVocabularyScorer(scorer, Translator(client, tokenizer, config.timeouts.startup))
-    return scorer
+    if not held_out and _imitates(config, name):
+        return scorer
+    if teacher.own_tokens:
+        return OwnVocabularyScorer(scorer, Translator(client, tokenizer, config.timeouts.startup))
+    may_have_turns = config.domains[domain].tools or config.domains[domain].task not in (None, *TASKS)
+    return OwnTurnsScorer(scorer, template) if may_have_turns else scorer
+
+
+def signals(config: RunConfig) -> set[str]:
+    """The names of the signals that the scorers of this run's trained domains give."""
+    found = set()
+    for name in (config.routes[domain] for domain in config.trained_domains if domain in config.routes):
+        if config.teachers[name].vocabulary == "own":
+            found |= {alignment.UNALIGNED, alignment.EXCESS}
+        elif name in config.references:
+            found.add(extrapolation.SIGNAL)
+    return found
+
+
+def _imitates(config: RunConfig, name: str) -> bool:
+    """Only a warm-up's config can ask for the top K of a teacher that has none."""
+    return config.teacher_ranks and not config.scores_top_k(name)
 
 
 def _for_training(config: RunConfig, name: str, teacher: TeacherScorer) -> Scorer:
@@ -43,7 +67,7 @@ def _for_training(config: RunConfig, name: str, teacher: TeacherScorer) -> Score
     teacher.temperature = config.scoring_temperature(name)
     # At lag 0 a run must repeat exactly, so a sample's scores must not depend on the others in its batch.
     teacher.alone = config.training.max_lag == 0
-    imitates = config.teacher_ranks and not config.scores_top_k(name)  # Only a warm-up's config can have both.
+    imitates = _imitates(config, name)
     scorer: Scorer = ImitationScorer(teacher, np.flatnonzero(tokenizer.known)[: teacher.top_k]) if imitates else teacher
     if tokenizer.stop_action:
         scorer = OneStopScorer(scorer, tokenizer.stop_action)
@@ -56,7 +80,7 @@ def _for_training(config: RunConfig, name: str, teacher: TeacherScorer) -> Score
 async def connect_scorers(config: RunConfig, tokenizer: Tokenizer) -> dict[str, Scorer]:
     """Waits for each teacher, checks that it can score the student's tokens, and returns the scorers by domain."""
     clients = {name: TeacherClient.from_config(config, name) for name in config.active_teachers}
-    teachers = {name: await client.describe(config.timeouts.startup) for name, client in clients.items()}
+    teachers = {name: await client.description(config.timeouts.startup) for name, client in clients.items()}
     for name, teacher in teachers.items():
         for warning in compare_teacher(config, name, tokenizer.describe(), teacher):
             log.warning("teacher_differs", teacher=name, cause=warning)

@@ -1,8 +1,10 @@
 """What a rollout replica needs from whatever scores a domain's samples."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
+
+import numpy as np
 
 from mopd.base.samples import Array, Sample
 from mopd.data import Messages, Row
@@ -42,3 +44,9 @@ class Wrapper:
 
     async def prompt(self, opening: str | Messages, row: Row, student_prompt: Array) -> Array:
         return await self.inner.prompt(opening, row, student_prompt)
+
+
+def replies(mask: Array) -> Iterator[slice]:
+    """Where each of the model's replies is in an episode's response."""
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
+    return map(slice, edges[::2], edges[1::2])

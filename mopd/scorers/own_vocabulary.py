@@ -1,6 +1,6 @@
 """Scores samples with a teacher that has another tokenizer, by having it read their text in its own tokens."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from mopd.models.spelling import Speller
 from mopd.models.tokenizer import Tokenizer
 from mopd.scorers import extrapolation
 from mopd.scorers.alignment import Chunk, align, compare
-from mopd.scorers.base import Wrapper
+from mopd.scorers.base import Wrapper, replies
 from mopd.v1.teacher_pb2 import SpellResponse
 from mopd.wire.clients.teacher import TeacherClient
 from mopd.wire.rpc import together
@@ -66,7 +66,7 @@ class OwnVocabularyScorer(Wrapper):
 
     async def score(self, sample: Sample, prompt: Array) -> Mapping[str, Array]:
         assert sample.logprobs is not None
-        turns = list(zip(_replies(sample.mask), [*sample.said, None], strict=False))
+        turns = list(zip(replies(sample.mask), [*sample.said, None], strict=False))
         read = await together(self.translator.for_teacher(sample.response[reply], said) for reply, said in turns)
         tokens, chunks, room = list[int](), list[Chunk](), self.context - len(prompt)
         for (reply, _), (spelling, shared) in zip(turns, read, strict=True):
@@ -80,8 +80,3 @@ class OwnVocabularyScorer(Wrapper):
         arrays = await self.inner.score(theirs, prompt)
         teacher = arrays["teacher_logprobs"]
         return compare(chunks, sample.logprobs, teacher, teacher - arrays.get(extrapolation.SIGNAL, 0))
-
-
-def _replies(mask: Array) -> Iterator[slice]:
-    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
-    return map(slice, edges[::2], edges[1::2])

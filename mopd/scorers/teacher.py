@@ -10,6 +10,7 @@ from mopd.config import HintConfig
 from mopd.data import Messages, Row
 from mopd.data.hints import find_hint, hinted
 from mopd.models.tokenizer import UNLIMITED, Tokenizer
+from mopd.scorers.own_template import TeacherTemplate
 from mopd.wire.clients.teacher import TeacherClient
 
 NO_PROBABILITY = -104.0  # a log-probability whose exponential is 0 in float32
@@ -20,7 +21,7 @@ class TeacherScorer:
     name: str
     client: TeacherClient
     tokenizer: Tokenizer  # the student's
-    own_template: bool = False  # whether the teacher reads prompts under its own chat template
+    template: TeacherTemplate
     hint: HintConfig | None = None
     hint_is_optional: bool = False  # whether a row that has no hint is scored without one, and not refused
     top_k: int = 0  # how many of its own top tokens the teacher returns; at 0, it scores the sample's candidates
@@ -34,7 +35,7 @@ class TeacherScorer:
 
     async def prompt(self, opening: str | Messages, row: Row, student_prompt: Array) -> Array:
         hint = self.hint if self.hint and (not self.hint_is_optional or find_hint(row, self.hint)) else None
-        if self.own_template:
+        if await self.template.is_own():
             return await self.client.encode(hinted(opening, row, hint))
         return self.tokenizer.encode_prompt(hinted(opening, row, hint)) if hint else student_prompt
 

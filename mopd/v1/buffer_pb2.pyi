@@ -155,16 +155,20 @@ class Progress(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     DOMAINS_FIELD_NUMBER: _builtins.int
+    FIRST_FAILURE_FIELD_NUMBER: _builtins.int
+    first_failure: _builtins.str
+    """The first error of a reward function or an environment on these prompts."""
     @_builtins.property
     def domains(self) -> _containers.MessageMap[_builtins.str, Global___DomainProgress]: ...
     def __init__(
         self,
         *,
         domains: _abc.Mapping[_builtins.str, Global___DomainProgress] | None = ...,
+        first_failure: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["domains", b"domains"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["domains", b"domains", "first_failure", b"first_failure"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -198,9 +202,12 @@ class Ledger(_message.Message):
     TRAINED_FIELD_NUMBER: _builtins.int
     PENDING_FIELD_NUMBER: _builtins.int
     DROPPED_FIELD_NUMBER: _builtins.int
+    FIRST_FAILURE_FIELD_NUMBER: _builtins.int
     issued: _builtins.int
     trained: _builtins.int
     pending: _builtins.int
+    first_failure: _builtins.str
+    """The first error of a reward function or an environment, whether its prompt was dropped or kept."""
     @_builtins.property
     def dropped(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
     def __init__(
@@ -210,10 +217,11 @@ class Ledger(_message.Message):
         trained: _builtins.int = ...,
         pending: _builtins.int = ...,
         dropped: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        first_failure: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dropped", b"dropped", "issued", b"issued", "pending", b"pending", "trained", b"trained"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dropped", b"dropped", "first_failure", b"first_failure", "issued", b"issued", "pending", b"pending", "trained", b"trained"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -507,11 +515,14 @@ class PutRequest(_message.Message):
     DROP_REASON_FIELD_NUMBER: _builtins.int
     OLDEST_VERSION_FIELD_NUMBER: _builtins.int
     SAMPLE_IDS_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     payload: _builtins.bytes
     """A serialised Group. The buffer never reads it."""
     drop_reason: _builtins.str
     oldest_version: _builtins.int
     """The version that sampled the payload's oldest token."""
+    cause: _builtins.str
+    """Why the prompt is dropped, in words. With a payload, the error of a task that failed on one of its samples."""
     @_builtins.property
     def lease(self) -> Global___Lease: ...
     @_builtins.property
@@ -526,10 +537,11 @@ class PutRequest(_message.Message):
         drop_reason: _builtins.str = ...,
         oldest_version: _builtins.int = ...,
         sample_ids: _abc.Iterable[_builtins.str] | None = ...,
+        cause: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["drop_reason", b"drop_reason", "lease", b"lease", "payload", b"payload", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drop_reason", b"drop_reason", "lease", b"lease", "oldest_version", b"oldest_version", "payload", b"payload", "result", b"result", "sample_ids", b"sample_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "drop_reason", b"drop_reason", "lease", b"lease", "oldest_version", b"oldest_version", "payload", b"payload", "result", b"result", "sample_ids", b"sample_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["payload", "drop_reason"]  # noqa: Y015
     _WhichOneofArgType_result: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015

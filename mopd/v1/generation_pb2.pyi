@@ -139,6 +139,7 @@ class Answer(_message.Message):
     FAILED_FIELD_NUMBER: _builtins.int
     OPENING_FIELD_NUMBER: _builtins.int
     TURNS_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     tokens: _builtins.bytes
     """Packed little-endian int32, with the stop token if there was one."""
@@ -151,11 +152,13 @@ class Answer(_message.Message):
     mask: _builtins.bytes
     """uint8: 1 on the model's tokens. After a first turn, the text and the arrays hold the environment's too."""
     failed: _builtins.bool
-    """The task raised or hung, and the reward is 0."""
+    """The task raised or hung, so the answer has no reward."""
     opening: _builtins.str
     """What an environment said first, as JSON: a string or chat messages. Empty where the prompt is the row's."""
     turns: _builtins.str
     """The model's replies to an environment or to tools, and what those said between them, as JSON chat messages."""
+    error: _builtins.str
+    """Why the task failed, if it did."""
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """The environment's, and the counts of tool calls and errors."""
@@ -174,10 +177,11 @@ class Answer(_message.Message):
         failed: _builtins.bool = ...,
         opening: _builtins.str = ...,
         turns: _builtins.str = ...,
+        error: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "reward", b"reward"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "failed", b"failed", "logprobs", b"logprobs", "mask", b"mask", "metrics", b"metrics", "opening", b"opening", "reward", b"reward", "text", b"text", "tokens", b"tokens", "truncated", b"truncated", "turns", b"turns", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "error", b"error", "failed", b"failed", "logprobs", b"logprobs", "mask", b"mask", "metrics", b"metrics", "opening", b"opening", "reward", b"reward", "text", b"text", "tokens", b"tokens", "truncated", b"truncated", "turns", b"turns", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reward: _TypeAlias = _typing.Literal["reward"]  # noqa: Y015
     _WhichOneofArgType__reward: _TypeAlias = _typing.Literal["_reward", b"_reward"]  # noqa: Y015

@@ -407,11 +407,32 @@ class DescribeResponse(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class TemplateTokensEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TOKENS_FIELD_NUMBER: _builtins.int
     STOP_IDS_FIELD_NUMBER: _builtins.int
     CONTEXT_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     FAST_PATHS_FIELD_NUMBER: _builtins.int
+    TEMPLATE_TOKENS_FIELD_NUMBER: _builtins.int
     context: _builtins.int
     """The longest sequence, in tokens."""
     chat_template: _builtins.str
@@ -425,6 +446,10 @@ class DescribeResponse(_message.Message):
     def fast_paths(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """By fast path: "used", or the reason why the teacher takes the general path."""
 
+    @_builtins.property
+    def template_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The special tokens that the chat template reads by name, such as `eos_token`."""
+
     def __init__(
         self,
         *,
@@ -433,10 +458,11 @@ class DescribeResponse(_message.Message):
         context: _builtins.int = ...,
         chat_template: _builtins.str = ...,
         fast_paths: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        template_tokens: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "context", b"context", "fast_paths", b"fast_paths", "stop_ids", b"stop_ids", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "context", b"context", "fast_paths", b"fast_paths", "stop_ids", b"stop_ids", "template_tokens", b"template_tokens", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -93,7 +93,7 @@ class TeacherServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Spell(self, request, context):
-        """A reply in the teacher's own tokens, for a student that has another tokenizer.
+        """A reply in the teacher's own tokens, for a student that has another tokenizer or chat template.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -31,10 +31,22 @@ class FencedError(RunError):
     """A newer incarnation has opened the run."""
 
 
+class HopelessError(RunError):
+    """A batch can never be completed, because a domain's prompts keep being dropped."""
+
+
+ERRORS = {
+    grpc.StatusCode.NOT_FOUND: RunLostError,
+    grpc.StatusCode.FAILED_PRECONDITION: FencedError,
+    grpc.StatusCode.ABORTED: HopelessError,
+}
+
+
 def ledger_dict(ledger: pb.Ledger) -> dict[str, Any]:
-    return {name: getattr(ledger, name) for name in ("issued", "trained", "pending")} | {
-        "dropped": dict(ledger.dropped)
-    }
+    """It has `first_failure` only if a task has failed."""
+    counts = {name: getattr(ledger, name) for name in ("issued", "trained", "pending")}
+    failure = {"first_failure": ledger.first_failure} if ledger.first_failure else {}
+    return {**counts, "dropped": dict(ledger.dropped), **failure}
 
 
 class BufferClient:
@@ -141,7 +153,6 @@ class BufferClient:
         try:
             reply = await persist(call, f"the buffer at {self._address}", self._patience)
         except grpc.aio.AioRpcError as error:
-            kinds = {grpc.StatusCode.NOT_FOUND: RunLostError, grpc.StatusCode.FAILED_PRECONDITION: FencedError}
-            raise kinds.get(error.code(), RunError)(f"the buffer says: {error.details()}") from error
+            raise ERRORS.get(error.code(), RunError)(f"the buffer says: {error.details()}") from error
         self._patience = self._timeouts.reconnect
         return reply

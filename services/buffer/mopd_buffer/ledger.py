@@ -15,6 +15,7 @@ from operator import attrgetter
 from mopd.base import limits
 from mopd.base.order import PromptOrder
 from mopd.v1 import buffer_pb2 as pb
+from mopd.wire.causes import TASK_FAILURES
 from mopd_buffer.state import Counters, Slot, settle
 from mopd_buffer.store import Changes, Store
 
@@ -48,6 +49,7 @@ class Ledger:
         self._run = pb.OpenRequest()
         self._counters = Counters(0, {})
         self._updates: dict[int, list[Slot]] = {}
+        self._first_failure = ""
         self.payload_bytes = 0  # in the store
         if records := store.records():
             self._adopt(pb.OpenRequest.FromString(records.pop("run")), Counters.from_bytes(records.pop("counters")))
@@ -57,6 +59,7 @@ class Ledger:
                 slot.leased_at, slot.deadline = clock(), clock() + lease_seconds
                 self._updates.setdefault(slot.update, []).append(slot)
                 self.payload_bytes += slot.size
+                self._first_failure = self._first_failure or slot.failure
 
     @property
     def weights(self) -> pb.Weights | None:
@@ -145,6 +148,10 @@ class Ledger:
             return pb.PUT_OUTCOME_DUPLICATE
         if request.WhichOneof("result") != "payload":
             self._drop(slot, request.drop_reason or "unspecified")
+            if request.cause:
+                self._first_causes.setdefault(slot.domain, request.cause)
+            if request.drop_reason in TASK_FAILURES:
+                self._note_failure(slot, request.cause)
             outcome = pb.PUT_OUTCOME_DROPPED
         elif not 0 <= lag(slot.update, request.oldest_version) <= self._run.max_lag:
             self._waste("stale")
@@ -154,6 +161,8 @@ class Ledger:
             slot.size = len(payloads[slot.key])
             self.payload_bytes += slot.size
             self._drops_in_a_row[slot.domain].clear()
+            self._first_causes.pop(slot.domain, None)
+            self._note_failure(slot, request.cause)
             slot.state, outcome = "filled", pb.PUT_OUTCOME_ACCEPTED
         changed.append(slot)
         return outcome
@@ -168,7 +177,8 @@ class Ledger:
             # run.
             if short[domain.name] and drops.total() >= 64 + 4 * domain.quota * (self._run.max_lag + 1):
                 reasons = ", ".join(f"{count} {reason}" for reason, count in drops.items())
-                raise HopelessError(f"domain {domain.name} dropped {drops.total()} prompts in a row: {reasons}")
+                first = f". The first: {cause}" if (cause := self._first_causes.get(domain.name)) else ""
+                raise HopelessError(f"domain {domain.name} dropped {drops.total()} prompts in a row: {reasons}{first}")
         if not missing:
             return "" if update in self._updates else f"the announcement of version {update - 1 - self._run.max_lag}"
         return self.describe_missing(missing)
@@ -252,7 +262,9 @@ class Ledger:
         for domain in domains:
             dropped.update(dict(domain.dropped))
         trained = sum(domain.trained for domain in domains)
-        return pb.Ledger(issued=self._counters.issued, trained=trained, pending=len(slots), dropped=dropped)
+        counts = pb.Ledger(issued=self._counters.issued, trained=trained, pending=len(slots), dropped=dropped)
+        counts.first_failure = self._first_failure
+        return counts
 
     def slots(self) -> Iterator[Slot]:
         """Every pending slot, the most urgent first."""
@@ -301,6 +313,11 @@ class Ledger:
         slot.position, slot.state, slot.expiries = self._issue(slot.domain), "open", 0
         self._drops_in_a_row[slot.domain][reason] += 1
 
+    def _note_failure(self, slot: Slot, cause: str) -> None:
+        """The slot carries it into the run's progress, which checkpoints store."""
+        if not self._first_failure:
+            self._first_failure = slot.failure = cause
+
     def _waste(self, reason: str) -> None:
         self._counters.wasted[reason] = self._counters.wasted.get(reason, 0) + 1
 
@@ -311,6 +328,8 @@ class Ledger:
         self._slot_bytes = min(share, limits.INLINE_BYTES)
         self._orders = {domain.name: PromptOrder(run.seed, domain.name, domain.rows) for domain in run.domains}
         self._drops_in_a_row: dict[str, Counter[str]] = {name: Counter() for name in self._orders}
+        self._first_causes: dict[str, str] = {}  # of each domain's drops in a row
+        self._first_failure = run.progress.first_failure
         self._settled_before = {name: set(run.progress.domains[name].settled) for name in self._orders}
         for name, cursor in counters.cursors.items():
             counters.cursors[name] = max(cursor, run.progress.domains[name].floor)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from mopd.base import limits
 from mopd.v1 import buffer_pb2 as pb
+from mopd.wire.causes import CAUSE_CHARACTERS
 
 
 def check_open(request: pb.OpenRequest) -> None:
@@ -14,6 +15,7 @@ def check_open(request: pb.OpenRequest) -> None:
     _within("weights.incarnation", request.weights.incarnation, 1, 2**31)
     _within("weights.version", request.weights.version, 0, request.updates)
     _within("the length of `settings`", len(request.settings), 0, limits.SETTINGS_CHARACTERS)
+    _within("the length of `progress.first_failure`", len(request.progress.first_failure), 0, CAUSE_CHARACTERS)
     _within("payload_bytes", request.payload_bytes, 0, 2**62)
     _within("the number of domains", len(request.domains), 0, limits.DOMAINS)
     if len({domain.name for domain in request.domains}) < len(request.domains):
@@ -51,6 +53,7 @@ def check_put(request: pb.PutRequest) -> None:
     for name in (request.lease.id, request.lease.domain, *request.sample_ids):
         _name("an id or a domain", name)
     _within("the number of samples", len(request.sample_ids), 0, 2**16)
+    _within("the length of `cause`", len(request.cause), 0, CAUSE_CHARACTERS)
     if request.WhichOneof("result") == "payload":
         _within("the payload's size", len(request.payload), 1, limits.PAYLOAD_BYTES)
     elif not re.fullmatch("[a-z_]{1,64}", request.drop_reason):

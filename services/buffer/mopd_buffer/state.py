@@ -34,6 +34,7 @@ class Slot(Record):
     dropped: list[tuple[int, str]] = field(default_factory=list)  # earlier prompts of this slot: position, reason
     size: int = 0  # of its payload, in bytes
     scoring: bool = False  # whether its replica last said that its samples were with a teacher
+    failure: str = ""  # the run's first error of a task, if it happened in this slot
 
     @property
     def key(self) -> str:
@@ -56,6 +57,7 @@ def settle(before: Progress, slots: Iterable[Slot]) -> Progress:
     after.CopyFrom(before)
     for slot in slots:
         domain = after.domains[slot.domain]
+        after.first_failure = after.first_failure or slot.failure
         domain.trained += 1
         domain.settled.append(slot.position)
         for position, reason in slot.dropped:

@@ -16,13 +16,14 @@ from mopd.data import Messages, Row, domain_rows
 from mopd.engines import Engine, Request
 from mopd.models import fast_paths
 from mopd.models.tokenizer import Tokenizer
-from mopd.playing.episodes import Player
-from mopd.playing.referee import Referee, UngradedError
+from mopd.playing.episodes import Episode, Player
+from mopd.playing.referee import Referee, UngradedError, judges_training
 from mopd.playing.toolbox import toolbox
 from mopd.scorers import Scorer, create_scorer
 from mopd.scorers.teacher import NO_PROBABILITY as NO_PROBABILITY  # a released name of this module
 from mopd.tasks.user_code import TaskError
 from mopd.v1.buffer_pb2 import Lease
+from mopd.wire.causes import ENVIRONMENT_FAILED, REWARD_FAILED
 from mopd.wire.clients.teacher import NonFiniteScoresError, TeacherClient
 from mopd_rollout.stages import GENERATE, SCORE
 
@@ -37,6 +38,14 @@ class DropError(Exception):
     def __init__(self, reason: str, cause: str) -> None:
         super().__init__(cause)
         self.reason = reason
+
+
+class FlawedGroup(Group):
+    """A group that is trained on although its task failed on a sample."""
+
+    def __init__(self, samples: Group, failure: TaskError) -> None:
+        super().__init__(samples)
+        self.failure = failure
 
 
 class Sampler:
@@ -73,13 +82,13 @@ class Sampler:
         prompts: dict[str, Prompts] = {}  # Cached by opening, which the samples of a group usually share.
         members, start = range(self._config.group_size), time.monotonic()
         played = await GENERATE.run(self._generate(lease, member, row, prompts) for member in members)
-        group = [sample for sample, _ in played]
+        group = [episode.sample for episode, _ in played]
         seconds = {"rollout": (generated := time.monotonic()) - start}
         if self._config.sampling.truncated == "drop" and any(sample.truncated for sample in group):
             raise DropError("truncated", f"{row.where}: a response reached the token limit")
         if scorer := self._scorers.get(lease.domain):
             try:
-                await SCORE.run((_score(scorer, sample, prompt) for sample, prompt in played), lease.id)
+                await SCORE.run((_score(scorer, episode.sample, prompt) for episode, prompt in played), lease.id)
             except NonFiniteScoresError as error:
                 raise DropError("teacher_not_finite", f"{row.where}: {error}") from error
             seconds[f"teacher:{scorer.name}"] = time.monotonic() - generated
@@ -89,12 +98,18 @@ class Sampler:
                 sample.candidate_logprobs = None
         group[0].fast_paths = {f"rollout/{name}": verdict for name, verdict in fast_paths.verdicts.items()}
         group[0].fast_paths |= scorer.fast_paths if scorer else {}
-        return group
+        failure = next((episode.failure for episode, _ in played if episode.failure), None)
+        return FlawedGroup(group, failure) if failure else group
 
-    async def _generate(self, lease: Lease, member: int, row: Row, prompts: dict[str, Prompts]) -> tuple[Sample, Array]:
-        """A sample, and the prompt that its scorer reads."""
-        config = self._config
-        referee = Referee(config.domains[lease.domain].task, row, config.timeouts.reward, config.grading)
+    def _judges(self, domain: str) -> bool:
+        return judges_training(self._config, domain)
+
+    async def _generate(
+        self, lease: Lease, member: int, row: Row, prompts: dict[str, Prompts]
+    ) -> tuple[Episode, Array]:
+        """An episode, and the prompt that its scorer reads."""
+        config, judges = self._config, self._judges(lease.domain)
+        referee = Referee(config.domains[lease.domain].task, row, config.timeouts.reward, config.grading, judges)
         try:
             return await self._play(lease, member, referee, prompts)
         finally:
@@ -102,7 +117,7 @@ class Sampler:
 
     async def _play(
         self, lease: Lease, member: int, referee: Referee, prompts: dict[str, Prompts]
-    ) -> tuple[Sample, Array]:
+    ) -> tuple[Episode, Array]:
         config, row = self._config, referee.row
         prompt, scorers_prompt = await self._open(lease.domain, referee, prompts)
         player = self._player(lease, prompt, scorers_prompt)
@@ -126,16 +141,16 @@ class Sampler:
             raise DropError("sampler_not_finite", f"{row.where}: the student's log-probabilities are not finite")
         fields = sample_fields(sample.id, sample.domain)
         if episode.failure and referee.environment is not None:
-            raise DropError("environment_failed", str(episode.failure))
+            raise DropError(ENVIRONMENT_FAILED, str(episode.failure))
         # An answer that stalls the grader scores 0. If it were dropped, the model would never be penalised for it.
         if isinstance(episode.failure, UngradedError):
             sample.reward = 0.0
         elif episode.failure and config.needs_reward(lease.domain):
-            raise DropError("reward_failed", str(episode.failure))
+            raise DropError(REWARD_FAILED, str(episode.failure))
         if episode.failure:
             log.warning("reward_failed", **fields, cause=str(episode.failure))
         log.info("generated", **fields, row=row.where, tokens=sample.active_tokens, reward=sample.reward)
-        return sample, scorers_prompt
+        return episode, scorers_prompt
 
     def _player(self, lease: Lease, prompt: Array, scorers_prompt: Array) -> Player:
         """Its context leaves room for the scorer's prompt, if that is the longer one."""
@@ -152,7 +167,7 @@ class Sampler:
         except InputError as error:
             raise DropError("bad_prompt", str(error)) from error
         except TaskError as error:
-            raise DropError("environment_failed", str(error)) from error
+            raise DropError(ENVIRONMENT_FAILED, str(error)) from error
         if (length := max(map(len, prompts[key]))) >= context:
             raise DropError("prompt_too_long", f"{referee.row.where}: {length} tokens leave no room in {context}")
         return prompts[key]

@@ -8,11 +8,11 @@ import numpy as np
 from mopd.base.samples import Array, Group
 from mopd.engines import Generation, Request
 from mopd.engines.torch.stream import Stream
-from mopd.models.tokenizer import Tokenizer
 from mopd.playing.episodes import Player
+from mopd.scorers.own_template import TeacherTemplate
 from mopd.scorers.own_vocabulary import Translator
 from mopd.v1.buffer_pb2 import Lease
-from mopd.v1.generation_pb2 import Prompt, Questions
+from mopd.v1.generation_pb2 import Answer, Prompt, Questions
 from mopd.wire.clients.teacher import TeacherClient
 from mopd.wire.samples import FLOAT, INT, pack, unpack
 from mopd_rollout.sampler import DropError, Sampler
@@ -26,6 +26,11 @@ class WarmupSampler(Sampler):
         return {name: TeacherClient.from_config(self._config, name) for name in self._config.routed_teachers}
 
     @cached_property
+    def _templates(self) -> dict[str, TeacherTemplate]:
+        tokenizer = next(iter(self._players.values())).tokenizer
+        return {name: TeacherTemplate(self._config, name, client, tokenizer) for name, client in self._teachers.items()}
+
+    @cached_property
     def _translators(self) -> dict[str, Translator]:
         config, tokenizer = self._config, next(iter(self._players.values())).tokenizer
         own = (name for name, teacher in config.routed_teachers.items() if teacher.vocabulary == "own")
@@ -37,6 +42,9 @@ class WarmupSampler(Sampler):
             sample.reward, sample.rewards, sample.metrics = None, None, {}
         return group
 
+    def _judges(self, domain: str) -> bool:
+        return False
+
     def _player(self, lease: Lease, prompt: Array, scorers_prompt: Array) -> Player:
         player, config = super()._player(lease, prompt, scorers_prompt), self._config
         client = self._teachers[config.routes[lease.domain]]
@@ -44,38 +52,42 @@ class WarmupSampler(Sampler):
         version = lease.update - 1
         if translator := self._translators.get(client.name):
             return replace(player, engine=TranslatedStandIn(translator, scorers_prompt, version))
-        stand_in = StandIn(client, player.tokenizer, len(prompt), scorers_prompt, version, config.timeouts.startup)
+        stand_in = StandIn(self._templates[client.name], len(prompt), scorers_prompt, version, config.timeouts.startup)
         return replace(player, engine=stand_in)
 
 
-@dataclass(frozen=True)
+@dataclass
 class StandIn:
-    """Generates with a teacher, which reads its own prompt in place of the student's."""
+    """Generates one episode's replies with a teacher, which reads its own prompt in place of the student's."""
 
-    client: TeacherClient
-    tokenizer: Tokenizer  # the student's
-    prompt_length: int  # of the student's prompt
-    prompt: Array
+    template: TeacherTemplate
+    known: int  # how many of the student's tokens `history` stands for
+    history: Array  # as the teacher reads it
     version: int
     patience: float
+    reply: Array | None = None  # the last one
 
     async def generate(self, request: Request) -> Generation:
-        history = np.concatenate([self.prompt, request.prompt[self.prompt_length :]])
-        (answer,) = await self.client.solve(_question(history, request), self.patience)
+        client, tokenizer, turn = self.template.client, self.template.tokenizer, request.prompt[self.known :]
+        if self.reply is not None and await self.template.is_own():
+            turn = await self.template.turn(self.reply, request.said)
+        self.history, self.known = np.concatenate([self.history, turn]), len(request.prompt)
+        answer = await _ask(client, self.history, request, self.patience)
         tokens, logprobs = unpack(answer.tokens, INT), unpack(answer.logprobs, FLOAT)
         # The stream ends the answer where the student's would end, which may be before the teacher's does.
-        stream, nothing = Stream(request, self.tokenizer, self.tokenizer.context), np.zeros(0)
+        stream, nothing = Stream(request, tokenizer, tokenizer.context), np.zeros(0)
         for place, (token, logprob) in enumerate(zip(tokens.tolist(), logprobs.tolist(), strict=True), 1):
-            if place == len(tokens) and not answer.truncated and token in await self.client.stop_ids(self.patience):
-                token = token if token in self.tokenizer.stop_ids else self.tokenizer.end_of_text()
-            if token not in self.tokenizer.tokens:
+            if place == len(tokens) and not answer.truncated and token in await client.stop_ids(self.patience):
+                token = token if token in tokenizer.stop_ids else tokenizer.end_of_text()
+            if token not in tokenizer.tokens:
                 raise DropError(
-                    "teacher_token_unknown", f"teacher {self.client.name} wrote id {token}, which the student lacks"
+                    "teacher_token_unknown", f"teacher {client.name} wrote id {token}, which the student lacks"
                 )
             stream.append(token, logprob, nothing, nothing, self.version)
             if stream.done:
                 break
-        return stream.result()
+        self.reply = (generation := stream.result()).tokens
+        return generation
 
 
 @dataclass
@@ -92,9 +104,7 @@ class TranslatedStandIn:
         if self.reply is not None:
             spelling, _ = await self.translator.for_teacher(self.reply, request.said)
             self.history = np.array([*self.history, *spelling.tokens, *spelling.interlude], np.int32)
-        if len(self.history) >= (await client.description(patience)).context:
-            raise DropError("prompt_too_long", f"an episode does not fit the context of teacher {client.name}")
-        (answer,) = await client.solve(_question(self.history, request), patience)
+        answer = await _ask(client, self.history, request, patience)
         tokens = await self.translator.for_student(unpack(answer.tokens, INT))
         if not tokens or not all(token in tokenizer.tokens for token in tokens):
             raise DropError(
@@ -108,6 +118,9 @@ class TranslatedStandIn:
         return generation
 
 
-def _question(history: Array, request: Request) -> Questions:
-    prompts = [Prompt(tokens=pack(history, INT))]
-    return Questions(prompts=prompts, max_tokens=request.max_tokens, temperature=request.temperature, seed=request.seed)
+async def _ask(client: TeacherClient, history: Array, request: Request, patience: float) -> Answer:
+    if len(history) >= (await client.description(patience)).context:
+        raise DropError("prompt_too_long", f"an episode does not fit the context of teacher {client.name}")
+    question = Questions(max_tokens=request.max_tokens, temperature=request.temperature, seed=request.seed)
+    question.prompts.append(Prompt(tokens=pack(history, INT)))
+    return (await client.solve(question, patience))[0]

@@ -21,6 +21,7 @@ from mopd.engines.sglang.engine import SglangEngine
 from mopd.engines.torch.engine import TorchEngine
 from mopd.runs.manifest import check_training_rows
 from mopd.v1.buffer_pb2 import Lease, LeaseResponse, PutRequest, Weights
+from mopd.wire.causes import sendable
 from mopd.wire.clients.buffer import BufferClient
 from mopd.wire.packed_samples import array_bytes, pack_group
 from mopd.wire.rpc import SECONDS_BUCKETS
@@ -29,7 +30,7 @@ from mopd_rollout.borrower import Borrower
 from mopd_rollout.local_copy import LocalCopy
 from mopd_rollout.phases import Phases
 from mopd_rollout.receiver import Receiver
-from mopd_rollout.sampler import DropError, Sampler
+from mopd_rollout.sampler import DropError, FlawedGroup, Sampler
 from mopd_rollout.stages import SCORE
 
 LOAD_SECONDS = prometheus_client.Histogram(
@@ -174,11 +175,13 @@ class Worker:
             group = await self._sampler.sample(lease)
         except DropError as drop:
             log.warning("dropped", update=lease.update, domain=lease.domain, reason=drop.reason, cause=str(drop))
-            request = PutRequest(lease=lease, drop_reason=drop.reason)
+            request = PutRequest(lease=lease, drop_reason=drop.reason, cause=sendable(drop))
         else:
             oldest = min(int(sample.versions.min()) for sample in group if sample.versions is not None)
             request = PutRequest(lease=lease, payload=await self._payload(lease, group), oldest_version=oldest)
             request.sample_ids.extend(sample.id for sample in group)
+            if isinstance(group, FlawedGroup):
+                request.cause = sendable(group.failure)
         await self._buffer.put(request)
         self._held.pop(lease.id, None)
 

@@ -1,15 +1,17 @@
 """From a chunk of hidden states to each token's loss and figures, and back to the gradient of those states."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from mopd.base.samples import Sample
 from mopd.config import RunConfig
 from mopd.models import compiled, fast_paths, stops
 from mopd.scorers import alignment, extrapolation
+from mopd.scorers.collected import Collected
 from mopd_trainer.learning.student import Student
 from mopd_trainer.objectives import loss_of, task_reward
 from mopd_trainer.objectives.tokens import Tokens, entropy
@@ -26,13 +28,16 @@ class Head:
         self._needs, self._is_scored = config.objective.needs, bool(config.routes)
         self._temperature = config.sampling.temperature if config.samples else 1.0
         self._stops = student.tokenizer.stop_action if config.samples else ()
+        self._collected = Collected(config) if config.objective.is_own else None
+        self.batch: Sequence[Sample] = ()  # the whole update's, which may have signals that a chunk lacks
         self._figures: Figures = self._plain_figures
+        self._is_fused = False
         # A user's own loss is not compiled: it may do anything, and may refuse the trial's made-up tokens.
         if fast_paths.wanted(NAME, student.model.device) and not self._needs.user_loss:
             # Fused, the softmax, the loss and the entropy read the logits, and store no float32 copy of them.
             fused = compiled.Program(NAME, self._plain_figures)
             if fast_paths.proves(NAME, lambda: self._trial(fused), lambda: self._trial(self._figures), student.compute):
-                self._figures = fused
+                self._figures, self._is_fused = fused, True
 
     def logprobs(self, states: Tensor) -> Tensor:
         with self._student.precision():
@@ -49,7 +54,12 @@ class Head:
             logits = self._student.model.logits(states)
         if self._needs.value_head:
             tokens = replace(tokens, values=self._student.values(states))
-        figures = self._figures(logits, tokens)
+        if self._collected:
+            figures = self._plain_figures(logits, tokens, self._collected)
+            if self._is_fused:  # A loss that compiles as one graph reads the same things in every call.
+                self._collected = None
+        else:
+            figures = self._figures(logits, tokens)
         del logits
         figures["loss"] = figures["loss"] * weights
         figures["loss"].sum().backward()
@@ -67,11 +77,11 @@ class Head:
     def _normalise(self, logits: Tensor) -> Tensor:
         return stops.pooled(self._student.model.normalise(logits, self._temperature), self._stops)
 
-    def _plain_figures(self, logits: Tensor, tokens: Tokens) -> dict[str, Tensor]:
+    def _plain_figures(self, logits: Tensor, tokens: Tokens, collected: Collected | None = None) -> dict[str, Tensor]:
         logprobs = self._normalise(logits)
         if self._stops:
             tokens = replace(tokens, ids=tokens.ids.masked_fill(stops.is_stop(tokens.ids, self._stops), self._stops[0]))
-        own = self._loss(self._config.objective, logprobs, tokens)
+        own = self._loss(self._config.objective, logprobs, collected.only(tokens, self.batch) if collected else tokens)
         losses, figures = task_reward.mixed(self._needs, logprobs, tokens, own)
         logprobs = logprobs.detach()
         if "entropy" not in figures:

@@ -81,8 +81,10 @@ class Learner:
             parts, epochs = critic.minibatches(ppo, samples, derive_seed(self._config.seed, update)), ppo.epochs
         size = self._size or self._weight_norm()
         steps: list[tuple[float, dict[str, float]]] = []
+        self._head.batch = [item.sample for item in samples]
         for part in parts:
             steps.append(self._descend(part, rate, may_stop=not any(math.isfinite(norm) for norm, _ in steps)))
+        self._head.batch = ()
         self._size = self._weight_norm()
         if not math.isfinite(self._size):
             raise DivergedError(

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from mopd.base.errors import InputError
 from mopd.config import CustomConfig
+from mopd.scorers.collected import NotCollectedError
 from mopd.tasks import user_code
 from mopd_trainer.objectives.tokens import Loss, Tokens
 
@@ -29,6 +30,8 @@ def loss(config: CustomConfig, logprobs: Tensor, tokens: Tokens) -> Loss:
 
     try:
         result = user_code.load(config.loss)(config, logprobs, tokens)
+    except NotCollectedError:
+        raise
     except Exception as error:
         raise wrong(str(user_code.describe_failure(error))) from error
     has_figures = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)

@@ -59,4 +59,5 @@ class HeldOutKl:
             scores = await self._scorer.score(sample, prompt)
         except NonFiniteScoresError:
             return nothing
-        return (logprobs[room] - scores["teacher_logprobs"] + scores.get(EXCESS, 0))[sample.mask]
+        gaps: Array = logprobs[room] - scores["teacher_logprobs"] + scores.get(EXCESS, 0)
+        return gaps[scores.get("mask", sample.mask)]

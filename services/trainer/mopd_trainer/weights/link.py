@@ -17,7 +17,7 @@ from mopd.config import RunConfig
 from mopd.data import domain_rows
 from mopd.runs.weights import Snapshot
 from mopd.v1.buffer_pb2 import DomainPlan, OpenRequest, Progress, TakeResponse, Weights
-from mopd.wire.clients.buffer import BufferClient, FencedError, RunLostError, ledger_dict
+from mopd.wire.clients.buffer import BufferClient, FencedError, HopelessError, RunLostError, ledger_dict
 from mopd_trainer.records.record import Record
 from mopd_trainer.watchdog import REPORT_SECONDS
 from mopd_trainer.weights.broadcast import Broadcaster
@@ -125,6 +125,9 @@ class Link:
             incarnation = self.weights.incarnation
             try:
                 parts = await self._buffer.take(incarnation, update)
+            except HopelessError:
+                await self.confirm()  # It fetches the ledger, so that the summary counts what was dropped.
+                raise
             except (RunLostError, FencedError) as error:
                 await self.flush()  # A publication may have reopened the run under this call.
                 if incarnation == self.weights.incarnation:

@@ -1,0 +1,12 @@
+"""The words in which one service tells another why a prompt or an answer failed."""
+
+from mopd.base.logs import redact
+
+CAUSE_CHARACTERS = 1000
+# The ledger's reasons for a prompt that was dropped because its task raised, hung or returned no number.
+REWARD_FAILED, ENVIRONMENT_FAILED = TASK_FAILURES = ("reward_failed", "environment_failed")
+
+
+def sendable(error: object) -> str:
+    """An error's text, short and with no secrets. It is cut last, since half a secret would not be recognised."""
+    return redact(str(error)).encode(errors="replace").decode()[:CAUSE_CHARACTERS]
