@@ -39,7 +39,8 @@ class Collected:
                     f"{given}); correct the name, or set up the scorer. The teacher's scores are `tokens.teacher`"
                 )
 
-        return _Checked(**vars(tokens) | self._absent, check=check)
+        columns: dict[str, Any] = vars(tokens) | self._absent
+        return _Checked(**columns, check=check)
 
 
 @dataclass(frozen=True)

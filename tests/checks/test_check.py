@@ -68,8 +68,10 @@ def test_different_stop_tokens_are_both_named(tmp_path, models):
     assert "sampling.stop_token_ids=[3]" in warning
 
 
-def test_a_different_chat_template_is_a_warning(tmp_path, models):
-    [warning] = check(with_teacher(tmp_path, models, template="{{ messages[0].content }}")).warnings
+def test_a_different_chat_template_is_a_warning_if_the_teacher_is_told_not_to_use_it(tmp_path, models):
+    teacher = write_model(tmp_path / "teacher", template="{{ messages[0].content }}")
+    config = make_config(tmp_path, {**models, "right": teacher}, "teachers.right.chat_template=student")
+    [warning] = check(config).warnings
     assert "teacher right has another chat template" in warning
 
 
@@ -146,7 +148,9 @@ def test_the_reward_function_is_tried(tmp_path, models):
     with pytest.raises(
         InputError, match=r"domains\.a\.task: .*a-train\.jsonl, line 1: .*mine\.py:score raised KeyError"
     ):
-        check(make_config(tmp_path, models, f"domains.a.task={tmp_path}/mine.py:score"))
+        check(
+            make_config(tmp_path, models, f"domains.a.task={tmp_path}/mine.py:score", "domains.a.grade_training=true")
+        )
 
 
 def test_a_mirror_that_cannot_be_written_stops_a_new_run_and_not_a_resume(tmp_path, models):

@@ -3,6 +3,7 @@
 import math
 import random
 from collections import Counter
+from contextlib import nullcontext
 from unittest.mock import Mock
 
 import pytest
@@ -96,8 +97,10 @@ def test_the_system_prompt_serves_rows_without_their_own_and_nothing_is_dropped_
     )
     config = configure(tmp_path, train="a.jsonl", system_prompt="{{ ours }}")
     assert [prompt[0]["content"] for prompt in prompts(config)] == ["{{ ours }}", "own", ASKED[0]["content"]]
-    tools, system = survey_data(config)[1]
-    assert "`tools` is not a list" in tools and "`system_prompt` is not used" in system and "line 5" in system
+    with pytest.raises(InputError, match="line 5: `tools` is not a list"):
+        survey_data(config)
+    [system] = survey_data(configure(tmp_path, train="a.jsonl", system_prompt="ours", ignore_columns=["tools"]))[1]
+    assert "`system_prompt` is not used" in system and "line 5" in system
 
 
 def test_a_column_may_be_kept_from_the_model_and_a_templates_prompt_is_the_one_that_is_trained(tmp_path):
@@ -118,10 +121,11 @@ def test_an_environments_row_may_have_alpacas_columns_in_another_sense(tmp_path)
 
 def test_a_built_in_task_checks_against_the_label_or_else_the_reply(tmp_path):
     write(tmp_path / "a.jsonl", [{"prompt": "1", "label": 0, "name": "zero"}])
-    for template, right, warned in [("{{ name }}", "0", True), ("{{ ['nought'][label] }}", "nought", False)]:
+    for template, right, refused in [("{{ name }}", "0", True), ("{{ ['nought'][label] }}", "nought", False)]:
         config = configure(tmp_path, train="a.jsonl", completion_template=template, task="exact")
         assert domain_rows(config, "a")[0].grader("exact")(right) == 1
-        assert any("fields.label" in warning for warning in survey_data(config)[1]) == warned
+        with pytest.raises(InputError, match=r"fields\.label") if refused else nullcontext():
+            assert survey_data(config)[1] == []
 
 
 def test_held_out_rows_are_fair_apart_from_training_and_the_same_in_any_format_order_or_run(tmp_path):

@@ -67,12 +67,14 @@ def judge(plain, ours, messages, tools):
     except ValueError as error:
         if "no stop token" in str(error):
             assert not ours.stop_ids & set(plain.encode(whole.rpartition("SAID")[2], add_special_tokens=False))
+        elif "does not print `tools`" in str(error):
+            assert tools and TOOLS[1]["function"]["description"] not in (whole or "")
         else:
             assert whole is None or words - set(WORD.findall(whole)), f"the template can express this: {error}"
         return "refused"
     cautions, text, trained = ours.cautions(conversation, has_reply=True), plain.decode(ids), plain.decode(ids[mask])
     missing = words - set(WORD.findall(text))
-    assert missing <= {"HEARD0", "SAID3"} and bool(missing) <= bool(cautions), "something was dropped in silence"
+    assert missing <= {"SAID3"} and bool(missing) <= bool(cautions), "something was dropped in silence"
     assert "SAID3" not in missing or len(messages) > 2, "the last reply's reasoning was cut"
     assert "SAID7" not in trained.partition("SAID8")[2], "a tool's result was trained"
     assert set(WORD.findall(trained)) == {word for word in words - missing if "SAID" in word}
@@ -123,6 +125,15 @@ def test_no_conversation_is_silently_wrong(path, tmp_path, subtests):
     for name, messages in CASES.items():
         with subtests.test(name):
             OUTCOMES[judge(plain, ours, messages, TOOLS if "tool" in name else None)] += 1
+
+
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_a_prompt_that_has_been_through_the_template_is_told_from_one_that_quotes_it(path, tmp_path):
+    plain, ours = load(tmp_path, path)
+    texts = [served(plain, CASES[case][:-1], add_generation_prompt=True)[0] for case in ("one turn", "system")]
+    for text in filter(None, texts):
+        assert ours.frame.surrounds([say("user", text)])
+        assert not ours.frame.surrounds([say("user", f"What does {text} mean?")])
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe", "deepseek_r1_distill", "llama3_1", "gemma4"])

@@ -197,17 +197,18 @@ def test_a_reply_of_weight_0_is_not_trained(models):
     )
 
 
-def test_a_prompt_that_is_templated_already_gets_a_warning_and_can_be_taken_as_it_is(tmp_path, models):
+def test_a_prompt_that_is_templated_already_is_refused_and_can_be_taken_as_it_is(tmp_path, models):
     rows = [{"prompt": "<user> 1 <eos> <assistant>", "completion": " 2"}]
-    assert "apply_chat_template: false" in checked(tmp_path, models, rows)[0]
+    with pytest.raises(InputError, match="apply_chat_template: false"):
+        checked(tmp_path, models, rows)
     assert checked(tmp_path, models, rows, "domains.a.apply_chat_template=false") == []
     tokenizer = load_tokenizer(str(tmp_path / "student"))
     assert shown(tokenizer, **rows[0], mopd_untemplated=True) == "<user> 1 <eos> <assistant> [2] [<eos>]"
 
 
-def test_tools_that_the_template_does_not_print_get_a_warning(tmp_path, models):
-    [warning] = checked(tmp_path, models, [*PLAIN, PLAIN[0] | {"tools": TOOLS}], objective="candidate")
-    assert "line 51" in warning and "does not print `tools`" in warning
+def test_tools_that_the_template_does_not_print_are_refused(tmp_path, models):
+    with pytest.raises(InputError, match=r"line 51: .*does not print `tools`"):
+        checked(tmp_path, models, [*PLAIN, PLAIN[0] | {"tools": TOOLS}], objective="candidate")
 
 
 def test_a_token_that_the_embeddings_lack_is_refused_in_a_reply(tmp_path, models):

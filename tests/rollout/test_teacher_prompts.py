@@ -16,7 +16,7 @@ from rig import rig
 from support import EOS, TEMPLATE, WORDS, fixed_logits, make_config, reference_logprobs, write_model, write_rows
 
 HINT = "domains.a.hint={field: extra.answer, template: '{prompt} 0 {hint}'}"
-OWN = "teachers.left.chat_template=own"
+OWN, STUDENTS = "teachers.left.chat_template=own", "teachers.left.chat_template=student"
 
 
 def configure(tmp_path, models, *overrides, last=None):
@@ -36,8 +36,8 @@ def sample(config):
 @pytest.mark.parametrize(
     ("overrides", "read"),
     [
-        ([], "<user> 1 2 <eos> <assistant>"),
-        ([HINT], "<user> 1 2 0 7 <eos> <assistant>"),
+        ([STUDENTS], "<user> 1 2 <eos> <assistant>"),
+        ([STUDENTS, HINT], "<user> 1 2 0 7 <eos> <assistant>"),
         ([OWN], "95 <user> 1 2 <eos> <assistant>"),
         ([OWN, HINT], "95 <user> 1 2 0 7 <eos> <assistant>"),
     ],

@@ -122,7 +122,7 @@ def test_a_stuck_grader_is_killed_and_the_next_answer_is_graded():
     assert reward("math", "3", label=3) == TASKS["math"](3)("6/2") == 1
 
 
-def test_an_answer_that_stalls_the_grader_scores_0_and_is_counted_in_training_and_evaluation(tmp_path):
+def test_an_answer_that_stalls_the_grader_scores_0_in_training_and_is_not_scored_in_evaluation(tmp_path):
     model = write_model(tmp_path / "model", words=[*WORDS, TOWER], edit=fixed_logits({len(WORDS): 50}))
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "1", "label": 3}])
     domain = f"domains={{a: {{train: {rows}, eval: {rows}, task: math, max_tokens: 1, samples_per_update: 2}}}}"
@@ -134,7 +134,7 @@ def test_an_answer_that_stalls_the_grader_scores_0_and_is_counted_in_training_an
             return (await run.update())[0]
 
     row, figures = asyncio.run(update()), score_model(config, model, "eval")["a"]
-    assert (row["reward"], row["failed_rewards"], figures["score"], figures["failed"]) == (0, 2, 0, 1)
+    assert (row["reward"], row["failed_rewards"], figures["score"], figures["failed"]) == (0, 2, None, 1)
 
 
 def test_the_users_function_may_run_in_a_worker_which_dies_with_its_children_when_stuck(tmp_path):
