@@ -17,7 +17,7 @@ class Frames:
     """The frames of a run's templates. Matching one needs no tokenising, so every row can be tried."""
 
     def __init__(self, config: RunConfig) -> None:
-        self._config, self._student = config, Frame()
+        self._config, self._routes, self._student = config, config.routes, Frame()
         self._teachers: dict[str, Frame] = {}  # those that read their own template
         with suppress(InputError):  # A model that cannot be read is reported after the data, under its own key.
             config = described(config)
@@ -31,7 +31,7 @@ class Frames:
 
     def check(self, domain: str, row: Row, messages: Messages) -> bool:
         """Returns whether the prompt is in the student's form, and is taken as it is."""
-        name = self._config.routes.get(domain, "")
+        name = self._routes.get(domain, "")
         try:
             self._student.refuse_twice(messages)
             if teacher := self._teachers.get(name):
