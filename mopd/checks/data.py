@@ -1,5 +1,6 @@
 """The checks that read every row, in one pass that keeps one number for each."""
 
+import math
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,14 +9,16 @@ from typing import Any
 import numpy as np
 
 from mopd.base.errors import InputError, blaming
+from mopd.checks.templated import Frames
 from mopd.config import HintConfig, RunConfig
 from mopd.data import Messages, Row
+from mopd.data.cells import is_blank
 from mopd.data.hints import hinted
 from mopd.data.messages import OTHER_TOOLS
 from mopd.data.row import as_messages
 from mopd.environments import ENVIRONMENTS
 from mopd.models.chat_template import END_THINK
-from mopd.playing.referee import try_task
+from mopd.playing.referee import judges_training, try_task
 from mopd.runs.dividing import Rows
 from mopd.tasks import TASKS
 
@@ -23,6 +26,8 @@ from mopd.tasks import TASKS
 LONGEST_ROWS = 32
 # A chat template may fail on one kind of row, such as those with tool calls, so one row of each kind is tried too.
 KINDS = 128
+# This many rows, spread over the file, have their own reply graded against their label.
+LABELS_TRIED = 256
 
 
 @dataclass
@@ -31,21 +36,26 @@ class Survey:
     at_risk: list[Row]  # the first row, the first of each other kind, and then the longest
     sizes: np.ndarray | None = None  # each row's bytes of text; an environment's rows have none
 
+    @property
+    def has_episodes(self) -> bool:
+        return self.sizes is None
 
-def survey_data(config: RunConfig, read: Rows) -> tuple[dict[tuple[str, str], Survey], list[str]]:
+
+def survey_data(config: RunConfig, read: Rows, frames: Frames) -> tuple[dict[tuple[str, str], Survey], list[str]]:
     """A survey of each domain's splits, and warnings. Raises InputError for the first bad row."""
     surveys: dict[tuple[str, str], Survey] = {}
     warnings: list[str] = []
     for (name, split), rows in read.items():
         hint = config.domains[name].hint if split == "train" and name in config.routes else None
-        opening = try_task(config, name, rows[0]) if config.samples or split != "train" else None
+        judges = split != "train" or judges_training(config, name)
+        opening = try_task(config, name, rows[0], judges) if config.samples or split != "train" else None
         if opening and config.domains[name].system_prompt:
             raise InputError(f"domains.{name}.system_prompt: an environment writes its own messages; remove it")
         with blaming(f"domains.{name}.{split if getattr(config.domains[name], split) else 'holdout'}"):
             surveys[name, split] = (
                 _survey_episodes(config.domains[name].task, rows, opening, hint)
                 if opening
-                else _survey(config, name, split, rows, hint, warnings)
+                else _survey(config, name, split, rows, hint, warnings, frames)
             )
     return surveys, warnings
 
@@ -61,7 +71,13 @@ def _survey_episodes(task: str | None, rows: Sequence[Row], opening: Row, hint: 
 
 
 def _survey(
-    config: RunConfig, name: str, split: str, rows: Sequence[Row], hint: HintConfig | None, warnings: list[str]
+    config: RunConfig,
+    name: str,
+    split: str,
+    rows: Sequence[Row],
+    hint: HintConfig | None,
+    warnings: list[str],
+    frames: Frames | None,
 ) -> Survey:
     domain = config.domains[name]
     sft = split == "train" and not config.samples
@@ -74,6 +90,7 @@ def _survey(
         if "tools" in row.fields or "system" in row.fields:
             for what in _unused_columns(row, messages, domain.system_prompt):
                 unused.setdefault(what, row.where)
+        is_framed = frames and frames.check(name, row, messages)
         if task:
             row.grader(task)
         text = "".join([message["content"] for message in (hinted(messages, row, hint) if hint else messages)])
@@ -83,20 +100,30 @@ def _survey(
         else:
             kind, size = len(kinds) < KINDS and _kind(messages), size + _other_bytes(messages)
         if len(kinds) < KINDS:
-            kinds.setdefault((kind, "<" in text and ("<|" in text, END_THINK in text)), len(sizes))
+            kinds.setdefault((kind, is_framed, "<" in text and ("<|" in text, END_THINK in text)), len(sizes))
         sizes.append(size)
     warnings += [f"domains.{name}.{split}: {what} ({where})." for what, where in unused.items()]
-    if task in ("exact", "choice") and (reply := rows[0].reply) and not rows[0].grader(task)(reply):
-        warnings.append(
-            f"domains.{name}.{split}: {task} gives 0 to the row's own reply {reply[:60]!r}, since its label is "
-            f"{str(rows[0].label)[:60]!r} ({rows[0].where}); if that is the wrong column, set `fields.label`."
-        )
+    if task in ("exact", "choice") and not domain.fields.label:
+        _check_labels(task, rows)
     longest = np.argsort(-np.asarray(sizes), kind="stable")[:LONGEST_ROWS]
     return Survey(
         rows,
         [rows[index] for index in dict.fromkeys([*kinds.values(), *longest.tolist()])],
         np.asarray(sizes),
     )
+
+
+def _check_labels(task: str, rows: Sequence[Row]) -> None:
+    """Refuses labels against which the rows' own replies are all wrong, as they are if `label` is a class's number."""
+    spread = (rows[index] for index in range(0, len(rows), math.ceil(len(rows) / LABELS_TRIED)))
+    replied = [row for row in spread if row.reply]
+    if replied and not any(row.grader(task)(str(row.reply)) for row in replied):
+        row = replied[0]
+        raise InputError(
+            f"{row.where}: {task} gives 0 to the row's own reply {str(row.reply)[:60]!r}, since its label is "
+            f"{str(row.label)[:60]!r}, and so it does in every row that was tried; set `fields.label` to the column "
+            "that holds the right answer, even if that is this one"
+        )
 
 
 def _kind(messages: Messages) -> object:
@@ -114,12 +141,19 @@ def _other_bytes(messages: Messages) -> int:
 
 
 def _unused_columns(row: Row, messages: Messages, system_prompt: str | None) -> Iterator[str]:
-    if row.column("tools") not in (None, "", "[]", []) and not getattr(messages, "tools", None):
-        yield "`tools` is not a list of schemas for a chat template, and is not used"
+    """Yields what gives way to the config, or to the row's own. Refuses a column that would be lost otherwise."""
+
+    def lost(column: str, cause: str) -> InputError:
+        cure = f"correct it, or set the domain's `ignore_columns: [{column}]` if it is not meant for the model"
+        return InputError(f"{row.where}: `{column}` {cause}; {cure}")
+
+    if not is_blank(row.column("tools")) and not getattr(messages, "tools", None):
+        raise lost("tools", "is not a list of schemas that a chat template gets")
     if OTHER_TOOLS in row.fields:
         yield "the model is shown the domain's `tools`, and not the other ones in the `tools` column"
     if row.column("system") and not isinstance(row.fields["system"], str):
-        yield "`system` is not text, and is not given to the model"
-    elif row.system and messages[0]["content"] != row.system:
-        unused = "`system_prompt`" if row.system == system_prompt else "its `system` column"
-        yield f"a row that begins with a system message keeps it, and {unused} is not used"
+        raise lost("system", "is not text")
+    if row.system and messages[0]["content"] != row.system:
+        if row.system != system_prompt:
+            raise lost("system", "differs from the system message with which the row's messages begin")
+        yield "a row that begins with a system message keeps it, and `system_prompt` is not used"

@@ -23,7 +23,7 @@ def score_base(config: RunConfig) -> dict[str, Any]:
         return {}
     config = loadable(pinned(config).model_copy(update={"domains": scored}))
     try:
-        evaluations = answer_rows(config, config.student, None, held_out_rows(config), strict=False, in_process=True)
+        evaluations = answer_rows(config, config.student, None, held_out_rows(config), in_process=True)
     except torch.OutOfMemoryError:
         log.warning("base_not_scored", cause="the model does not fit one GPU")
         return {}

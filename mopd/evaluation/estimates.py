@@ -47,6 +47,17 @@ def paired_interval(domains: Sequence[Sequence[tuple[float, float]]]) -> tuple[f
     return round(fmean(centres) - spread, 9), round(fmean(centres) + spread, 9)
 
 
+def token_mean(rows: Sequence[tuple[float, int]]) -> tuple[float | None, list[float | None]]:
+    """Takes each row's sum over its tokens, and their number. Returns the mean over all tokens, and each row's figure.
+
+    The rows' figures have that mean, and its variance by the delta method, so intervals can treat them as scores.
+    """
+    if not (sizes := [size for _, size in rows if size]):
+        return None, [None] * len(rows)
+    mean, usual = sum(total for total, _ in rows) / sum(sizes), fmean(sizes)
+    return mean, [mean + (total - mean * size) / usual if size else None for total, size in rows]
+
+
 def pass_at_k(rewards: Sequence[Sequence[float]]) -> dict[str, float]:
     """The chance that at least one of k answers has a reward of 1 or more, from each prompt's n answers.
 

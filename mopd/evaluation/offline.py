@@ -21,7 +21,7 @@ from mopd.engines.torch.engine import TorchEngine
 from mopd.evaluation import Evaluation, Split, domain_held_out, evaluate, ungraded
 from mopd.evaluation.loading import choose_engine, find_source, running, served_teacher, torch_engine, whole
 from mopd.models import stops
-from mopd.models.compatibility import compare_tokens
+from mopd.models.compatibility import compare_tokens, reads_own_template
 from mopd.models.lora import fetch_adapter
 from mopd.models.model import CausalModel
 from mopd.models.replies import held_out_replies
@@ -93,14 +93,13 @@ def answer_rows(
     source: ModelConfig,
     adapter: str | None,
     rows: Mapping[str, list[Row]],
-    strict: bool = True,
     in_process: bool = False,
     teacher: str = "",
 ) -> dict[str, Evaluation]:
-    """If `strict`, a task that fails raises. Otherwise that answer scores 0. `teacher` names the one that answers."""
+    """`teacher` names the one that answers."""
     engine = choose_engine(config, source, adapter, in_process, teacher)
     with whole(source, engine) as source:
-        return _Answering(config, source, adapter, rows, engine).run(None, strict=strict)[0]
+        return _Answering(config, source, adapter, rows, engine).run(None)[0]
 
 
 @torch.inference_mode()
@@ -140,7 +139,7 @@ class _Answering:
                 self.episodes.append(domain)
             _check_rows([opening] if opening else part, self.tokenizer, config.domains[domain].task)
 
-    def run(self, *temperatures: float | None, strict: bool = True, loss: bool = False) -> list[dict[str, Evaluation]]:
+    def run(self, *temperatures: float | None, loss: bool = False) -> list[dict[str, Evaluation]]:
         """Answers every row at each temperature, where None means `evaluation`'s. Only those answers are graded.
 
         With `loss`, it also fills `losses`.
@@ -166,7 +165,7 @@ class _Answering:
             else:
                 engine = await create_engine(settings, self._served, config.timeouts)
             async with running(engine):
-                asking = partial(ask, Answerer(engine, self.tokenizer, config, strict))
+                asking = partial(ask, Answerer(engine, self.tokenizer, config))
                 found = [
                     {
                         name: await (
@@ -220,7 +219,8 @@ def _sampled_kl(config: RunConfig, domain: str, sampled: Evaluation, student: _A
     with whole(settings.source) as source:
         teacher = TorchEngine.create(torch_engine(settings.engine), Served(source, theirs, adapters=adapters))
     teacher.select("".join(adapters))
-    encode, hint = (theirs if settings.chat_template == "own" else ours).encode_prompt, config.domains[domain].hint
+    reads_own = reads_own_template(config, config.routes[domain], ours.describe(), theirs.describe())
+    encode, hint = (theirs if reads_own else ours).encode_prompt, config.domains[domain].hint
     return exact_reverse_kl(
         student.model,
         teacher.model,

@@ -7,6 +7,7 @@ from mopd.base.locations import split_task
 from mopd.base.run_folder import RunFolder
 from mopd.config import RunConfig
 from mopd.config.choices import Choice
+from mopd.models.compatibility import templates_differ
 from mopd.models.tokenizer import Tokenizer
 from mopd.runs.stored_models import described
 
@@ -40,7 +41,7 @@ def _other_fixes(config: RunConfig) -> Iterator[Fix]:
     if open_ones := {
         name: t for name, t in teachers.items() if t.model and not t.chat_template and t.vocabulary != "own"
     }:
-        ours = Tokenizer(described(config).student, config.sampling).chat_template
+        ours = Tokenizer(described(config).student, config.sampling).describe()
         for name, teacher in open_ones.items():
-            if Tokenizer.for_teacher(teacher, config.sampling).chat_template != ours:
+            if templates_differ(ours, Tokenizer.for_teacher(teacher, config.sampling).describe()):
                 yield Fix(f"Teacher {name} scores under its own chat template, and not the student's.", False)

@@ -38,8 +38,7 @@ def longest_answers(config: RunConfig, rows: Rows, student: Tokenizer) -> dict[s
 def _prompts(config: RunConfig, domain: str, rows: Sequence[Row], student: Tokenizer) -> list[Row]:
     order, hint = PromptOrder(config.seed, domain, len(rows)), config.domains[domain].hint
     chosen = [rows[order.locate(place)[1]] for place in range(ROUNDS[0][0])]
-    untried = config.domains[domain].model_copy(update={"try_task": False})
-    opening = partial(try_task, config.model_copy(update={"domains": {domain: untried}}), domain)
+    opening = partial(try_task, config, domain, judges=False)
     try:
         if first := opening(chosen[0]):
             chosen = [first, *filter(None, map(opening, chosen[1:4]))]

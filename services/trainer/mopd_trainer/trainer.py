@@ -12,7 +12,7 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 from mopd.base.errors import RunError, SetbackError
 from mopd.base.logs import log, sample_fields
 from mopd.base.run_folder import RunFolder, flush, read_document
-from mopd.base.samples import Group
+from mopd.base.samples import Group, Sample
 from mopd.config import RunConfig
 from mopd.evaluation import held_out_rows
 from mopd.evaluation.baseline import scored_domains
@@ -147,7 +147,7 @@ class Trainer:
         if self.config.evaluates and self.update not in self._evaluated:
             self.publish(to_evaluate=True)
             with self.record.timing("evaluate"):
-                losses = self._learner.mean_losses(self._replies)
+                losses = dict(zip(self._replies, self._learner.losses(self._replies), strict=True))
                 self._lead(lambda: self._evaluate(losses))
             self.record.evaluated()
 
@@ -222,7 +222,7 @@ class Trainer:
     def _lead(self, work: Callable[[], Coroutine[Any, Any, Any]]) -> Sequence[bytes]:
         return self._ranks.follow(lambda: self._background.start(work()), self._stop)
 
-    async def _evaluate(self, losses: dict[str, float]) -> None:
+    async def _evaluate(self, losses: dict[Sample, float]) -> None:
         """Watches the buffer meanwhile: if it loses the run, replicas never hear of the version that they wait for."""
         await self._link.flush()
         evaluation = asyncio.create_task(self._evaluator.run(self._link.weights, losses))

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -81,8 +81,10 @@ class Learner:
             parts, epochs = critic.minibatches(ppo, samples, derive_seed(self._config.seed, update)), ppo.epochs
         size = self._size or self._weight_norm()
         steps: list[tuple[float, dict[str, float]]] = []
+        self._head.batch = [item.sample for item in samples]
         for part in parts:
             steps.append(self._descend(part, rate, may_stop=not any(math.isfinite(norm) for norm, _ in steps)))
+        self._head.batch = ()
         self._size = self._weight_norm()
         if not math.isfinite(self._size):
             raise DivergedError(
@@ -105,21 +107,23 @@ class Learner:
         return Step(loss, norm, rate, skipped, domain_weights, sums, growth, self._flops, self._peak, warms_up)
 
     @torch.no_grad()
-    def mean_losses(self, samples: Sequence[Sample]) -> dict[str, float]:
-        """Each domain's cross-entropy for each active token of these samples, which every rank holds."""
+    def losses(self, samples: Sequence[Sample]) -> list[float]:
+        """Each sample's cross-entropy, summed over its active tokens. Every rank holds the samples."""
+        device, places = self._ranks.device, {sample: place for place, sample in enumerate(samples)}
+        totals = torch.zeros(len(samples), device=device)
 
-        def read(batch: list[Weighted], sums: dict[str, Tensor]) -> None:
-            (tokens, active), domains = collate(batch, self._ranks.device), self._domains_of(batch)
+        def read(batch: list[Weighted], _sums: dict[str, Tensor]) -> None:
+            tokens, active = collate(batch, device)
+            owners = per_token(batch, [places[item.sample] for item in batch], device).long()
             states = self.student.response_states([item.sample for item in batch])[active]
-            for chunk in self.student.chunks(len(states)):
-                sums["loss"].index_add_(0, domains[chunk], -self._head.chosen(states[chunk], tokens[chunk]))
+            for chunk in self.student.chunks(len(states)):  # An idle rank repeats a sample with no weight.
+                totals.index_add_(
+                    0, owners[chunk], -self._head.chosen(states[chunk], tokens[chunk]) * batch[0].token_weight
+                )
 
         weighted = [Weighted(sample, 1.0, 0.0) for sample in samples]
-        sums = self._each_micro_batch(weighted, lambda *work: self.student.look(partial(read, *work)), may_stop=True)
-        counts: Counter[str] = Counter()
-        for sample in samples:
-            counts[sample.domain] += sample.active_tokens
-        return {domain: sums[f"loss/{domain}"] / count for domain, count in counts.items()}
+        self._each_micro_batch(weighted, lambda *work: self.student.look(partial(read, *work)), may_stop=True)
+        return self._ranks.total(totals.cpu()).tolist() if samples else []
 
     def _descend(self, samples: list[Weighted], rate: float, may_stop: bool) -> tuple[float, dict[str, float]]:
         """One optimiser step, unless the gradient is not finite. Returns its norm, and the figures."""

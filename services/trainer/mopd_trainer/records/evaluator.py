@@ -8,10 +8,12 @@ from typing import Any
 from mopd.base.errors import RunError
 from mopd.base.logs import log
 from mopd.base.run_folder import RunFolder, to_json, write_text
+from mopd.base.samples import Sample
 from mopd.config import RunConfig
 from mopd.data import Row, domain_rows
 from mopd.data.hints import for_teacher
 from mopd.evaluation import Ask, Evaluation, domain_held_out, evaluate
+from mopd.evaluation.estimates import token_mean
 from mopd.models.tokenizer import Tokenizer
 from mopd.v1.buffer_pb2 import Weights
 from mopd.wire.clients.rollout import RolloutClient
@@ -21,7 +23,7 @@ from mopd_trainer.records.history import History
 
 
 class Evaluator:
-    def __init__(self, config: RunConfig, history: History, tokenizer: Tokenizer | None = None) -> None:
+    def __init__(self, config: RunConfig, history: History, tokenizer: Tokenizer) -> None:
         self._config, self._history = config, history
         held_out = {
             name: domain_held_out(config, name) for name, domain in config.domains.items() if domain.has("eval")
@@ -33,40 +35,42 @@ class Evaluator:
         self._distances = {
             domain: HeldOutKl(config, tokenizer, domain, self._clients[teacher])
             for domain, teacher in config.routes.items()
-            if tokenizer and domain in self._rows and config.objective.needs.teacher
+            if domain in self._rows and config.objective.needs.teacher
         }
         self._rollout = RolloutClient(config)
 
-    async def run(self, weights: Weights, losses: Mapping[str, float] | None = None) -> None:
-        """`losses` are the held-out ones of SFT, by domain, which the trainer's ranks measure themselves."""
+    async def run(self, weights: Weights, losses: Mapping[Sample, float]) -> None:
+        """`losses` are SFT's on the held-out replies, which the trainer's ranks measure themselves."""
         seconds = self._config.timeouts.evaluation + (0 if self._history.evaluations else self._config.timeouts.startup)
         domains, unscored = self._config.domains, self._teachers()
         hinted = {name: [for_teacher(row, domains[name].hint) for row in self._rows[name]] for name in unscored}
         try:
             async with asyncio.timeout(seconds):
-                figures, teachers = await asyncio.gather(
-                    self._student(weights), self._score(unscored, hinted, "teachers")
-                )
+                figures, teachers = await asyncio.gather(self._student(weights, losses), self._answer(unscored, hinted))
         except TimeoutError as error:
             raise RunError(
                 f"waited {seconds:g} s (timeouts.evaluation) for the evaluation of version {weights.version}"
             ) from error
-        for name, loss in (losses or {}).items():
-            figures[name]["loss"] = loss
+        self._write("teachers", [line for name, found in teachers.items() for line in found.examples(name)])
         self._history.teachers |= {name: found.figures() | found.statistics() for name, found in teachers.items()}
         self._history.evaluations.append({"version": weights.version, "domains": figures})
         log.info("evaluated", version=weights.version, scores={name: f["score"] for name, f in figures.items()})
 
-    async def _student(self, weights: Weights) -> dict[str, dict[str, Any]]:
+    async def _student(self, weights: Weights, losses: Mapping[Sample, float]) -> dict[str, dict[str, Any]]:
         ask = partial(self._rollout.generate, weights=weights)
-        results = await self._score(dict.fromkeys(self._rows, ask), self._rows, f"version-{weights.version:06d}")
-        figures = {
-            name: r.figures() | r.statistics() | self._seen[name] | {"overlong": self._overlong[name]}
-            for name, r in results.items()
-        }
-        distances = await asyncio.gather(*(kl.measure(ask, results[name]) for name, kl in self._distances.items()))
-        for name, nats in zip(self._distances, distances, strict=True):
-            figures[name]["reverse_kl"] = nats
+        results = await self._answer(dict.fromkeys(self._rows, ask), self._rows)
+        measured = await asyncio.gather(*(kl.measure(ask, results[name]) for name, kl in self._distances.items()))
+        distances, figures, lines = dict(zip(self._distances, measured, strict=True)), {}, []
+        for name, found in results.items():
+            figures[name] = found.figures() | found.statistics() | self._seen[name] | {"overlong": self._overlong[name]}
+            own, sums = list(found.examples(name)), {"reverse_kl": distances[name]} if name in distances else {}
+            if replies := {s.id: (loss, s.active_tokens) for s, loss in losses.items() if s.domain == name}:
+                sums["loss"] = [replies.get(row.where, (0, 0)) for row in found.rows]
+            for figure, by_row in sums.items():
+                figures[name][figure], shares = token_mean(by_row)
+                own = [line | {figure: shares[line["row"]]} for line in own]
+            lines += own
+        self._write(f"version-{weights.version:06d}", lines)
         return figures
 
     def _teachers(self) -> dict[str, Ask]:
@@ -78,12 +82,13 @@ class Evaluator:
             if domain in self._rows and config.domains[domain].task and domain not in self._history.teachers
         }
 
-    async def _score(self, asks: Mapping[str, Ask], rows: Mapping[str, list[Row]], title: str) -> dict[str, Evaluation]:
+    async def _answer(self, asks: Mapping[str, Ask], rows: Mapping[str, list[Row]]) -> dict[str, Evaluation]:
         work = (evaluate(ask, self._config, domain, rows[domain]) for domain, ask in asks.items())
-        results = dict(zip(asks, await asyncio.gather(*work), strict=True))
-        if examples := [example for domain, result in results.items() for example in result.examples(domain)]:
-            write_text(RunFolder(self._config.output).samples / f"{title}.jsonl", "".join(map(to_json, examples)))
-        return results
+        return dict(zip(asks, await asyncio.gather(*work), strict=True))
+
+    def _write(self, title: str, lines: list[dict[str, Any]]) -> None:
+        if lines:
+            write_text(RunFolder(self._config.output).samples / f"{title}.jsonl", "".join(map(to_json, lines)))
 
 
 def _count_seen(config: RunConfig, domain: str, scored: list[Row]) -> dict[str, int]:

@@ -9,7 +9,7 @@ from mopd.base.samples import Array, Sample
 from mopd.config import RunConfig
 from mopd.data import Row
 from mopd.data.row import as_messages
-from mopd.evaluation import Ask, Evaluation, evaluate
+from mopd.evaluation import Ask, Evaluation, evaluate, ungraded
 from mopd.models.tokenizer import Tokenizer
 from mopd.scorers import create_scorer
 from mopd.scorers.alignment import EXCESS
@@ -24,19 +24,18 @@ class HeldOutKl:
         self._config, self._tokenizer, self._domain, self._teacher = config, tokenizer, domain, teacher
         self._scorer = create_scorer(config, domain, tokenizer, teacher, held_out=True)
 
-    async def measure(self, ask: Ask, scored: Evaluation) -> float | None:
-        """The token mean of student minus teacher log-probability, on one answer to each row at temperature 1."""
+    async def measure(self, ask: Ask, scored: Evaluation) -> list[tuple[float, int]]:
+        """For an answer to each row at temperature 1: the sum of student minus teacher log-probability, and its size."""
         config, settings = self._config, self._config.evaluation
         sampled = scored
         if (settings.temperature, settings.top_p, settings.top_k) != (1, 1, None):
             if not any(answer.opening for answer in scored.answers):  # Only an environment is needed to sample.
-                ungraded = config.domains[self._domain].model_copy(update={"task": None})
-                config = config.model_copy(update={"domains": {self._domain: ungraded}})
+                config = ungraded(config, self._domain)
             sampled = await evaluate(ask, config, self._domain, scored.rows, temperature=1.0)
         context = self._scorer.context = (await self._teacher.describe(config.timeouts.startup)).context
         pairs = zip(sampled.rows, sampled.answers[:: sampled.samples], strict=True)
-        gaps = np.concatenate(await together(self._gaps(row, answer, context) for row, answer in pairs))
-        return float(gaps.mean(dtype=np.float64)) if gaps.size else None
+        each = await together(self._gaps(row, answer, context) for row, answer in pairs)
+        return [(float(gaps.sum(dtype=np.float64)), gaps.size) for gaps in each]
 
     async def _gaps(self, row: Row, answer: Answer, context: int) -> Array:
         """Nothing for an answer that the teacher cannot score, which training would drop."""
@@ -59,4 +58,5 @@ class HeldOutKl:
             scores = await self._scorer.score(sample, prompt)
         except NonFiniteScoresError:
             return nothing
-        return (logprobs[room] - scores["teacher_logprobs"] + scores.get(EXCESS, 0))[sample.mask]
+        gaps: Array = logprobs[room] - scores["teacher_logprobs"] + scores.get(EXCESS, 0)
+        return gaps[scores.get("mask", sample.mask)]

@@ -17,6 +17,7 @@ from mopd.models.fast_paths import USED
 from mopd.reports.run import try_report
 from mopd.runs.manifest import record_fast_paths
 from mopd.runs.tracking import Trackers
+from mopd.wire.causes import TASK_FAILURES
 from mopd.wire.process import LAST_WORDS
 from mopd_trainer.records import bottleneck, gauges
 from mopd_trainer.records.history import History
@@ -145,7 +146,7 @@ class Record:
         history = self.history
         best = history.best(self._folder.checkpointed_updates())
         worse = last_is_worse(history.evaluations, best) if status != "running" else None
-        dropped = sum(history.ledger["dropped"].get(reason, 0) for reason in ("reward_failed", "environment_failed"))
+        dropped = sum(history.ledger["dropped"].get(reason, 0) for reason in TASK_FAILURES)
         summary: dict[str, Any] = {
             "status": status,
             "cause": cause and redact(cause),
