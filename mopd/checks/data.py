@@ -19,7 +19,7 @@ from mopd.data.row import as_messages
 from mopd.environments import ENVIRONMENTS
 from mopd.models.chat_template import END_THINK
 from mopd.playing.referee import judges_training, try_task
-from mopd.runs.dividing import Rows
+from mopd.runs.dividing import Rows, divide_rows
 from mopd.tasks import TASKS
 
 # Tokenising a large file would take minutes, so only this many of the longest rows, by bytes, are tokenised.
@@ -41,11 +41,16 @@ class Survey:
         return self.sizes is None
 
 
-def survey_data(config: RunConfig, read: Rows, frames: Frames) -> tuple[dict[tuple[str, str], Survey], list[str]]:
-    """A survey of each domain's splits, and warnings. Raises InputError for the first bad row."""
+def survey_data(
+    config: RunConfig, read: Rows | None = None, frames: Frames | None = None
+) -> tuple[dict[tuple[str, str], Survey], list[str]]:
+    """A survey of each domain's splits, and warnings. Raises InputError for the first bad row.
+
+    Pass `read` if the rows have been read already.
+    """
     surveys: dict[tuple[str, str], Survey] = {}
     warnings: list[str] = []
-    for (name, split), rows in read.items():
+    for (name, split), rows in (read or divide_rows(config).rows).items():
         hint = config.domains[name].hint if split == "train" and name in config.routes else None
         judges = split != "train" or judges_training(config, name)
         opening = try_task(config, name, rows[0], judges) if config.samples or split != "train" else None

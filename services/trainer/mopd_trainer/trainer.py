@@ -217,7 +217,7 @@ class Trainer:
 
     def _card(self) -> str:
         manifest = read_document(RunFolder(self.config.output).manifest)
-        return model_card(self.config, manifest, self.update, self._history.scores(), self.record.verdict())
+        return model_card(self.config, manifest, self.update, self._history.scores(), self.record.verdict()["text"])
 
     def _lead(self, work: Callable[[], Coroutine[Any, Any, Any]]) -> Sequence[bytes]:
         return self._ranks.follow(lambda: self._background.start(work()), self._stop)

@@ -23,7 +23,7 @@ from mopd_trainer.records.history import History
 
 
 class Evaluator:
-    def __init__(self, config: RunConfig, history: History, tokenizer: Tokenizer) -> None:
+    def __init__(self, config: RunConfig, history: History, tokenizer: Tokenizer | None = None) -> None:
         self._config, self._history = config, history
         held_out = {
             name: domain_held_out(config, name) for name, domain in config.domains.items() if domain.has("eval")
@@ -35,18 +35,20 @@ class Evaluator:
         self._distances = {
             domain: HeldOutKl(config, tokenizer, domain, self._clients[teacher])
             for domain, teacher in config.routes.items()
-            if domain in self._rows and config.objective.needs.teacher
+            if tokenizer and domain in self._rows and config.objective.needs.teacher
         }
         self._rollout = RolloutClient(config)
 
-    async def run(self, weights: Weights, losses: Mapping[Sample, float]) -> None:
+    async def run(self, weights: Weights, losses: Mapping[Sample, float] | None = None) -> None:
         """`losses` are SFT's on the held-out replies, which the trainer's ranks measure themselves."""
         seconds = self._config.timeouts.evaluation + (0 if self._history.evaluations else self._config.timeouts.startup)
         domains, unscored = self._config.domains, self._teachers()
         hinted = {name: [for_teacher(row, domains[name].hint) for row in self._rows[name]] for name in unscored}
         try:
             async with asyncio.timeout(seconds):
-                figures, teachers = await asyncio.gather(self._student(weights, losses), self._answer(unscored, hinted))
+                figures, teachers = await asyncio.gather(
+                    self._student(weights, losses or {}), self._answer(unscored, hinted)
+                )
         except TimeoutError as error:
             raise RunError(
                 f"waited {seconds:g} s (timeouts.evaluation) for the evaluation of version {weights.version}"

@@ -25,7 +25,7 @@ class HeldOutKl:
         self._scorer = create_scorer(config, domain, tokenizer, teacher, held_out=True)
 
     async def measure(self, ask: Ask, scored: Evaluation) -> list[tuple[float, int]]:
-        """For an answer to each row at temperature 1: the sum of student minus teacher log-probability, and its size."""
+        """For an answer to each row at temperature 1: its student minus teacher log-probability, and its length."""
         config, settings = self._config, self._config.evaluation
         sampled = scored
         if (settings.temperature, settings.top_p, settings.top_k) != (1, 1, None):

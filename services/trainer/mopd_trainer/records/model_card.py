@@ -12,9 +12,9 @@ from mopd.reports.display import decimal, percent
 
 
 def model_card(
-    config: RunConfig, manifest: Mapping[str, Any], update: int, scores: Mapping[str, Any], verdict: Mapping[str, Any]
+    config: RunConfig, manifest: Mapping[str, Any], update: int, scores: Mapping[str, Any], verdict: str = ""
 ) -> str:
-    """`scores` and `verdict` are the summary's. Cards get published, so a folder is shown by the end of its path."""
+    """`scores` is the summary's `eval`. A folder is shown by the end of its path alone, since cards get published."""
     models, objective = manifest["models"], config.objective.type
     header: dict[str, Any] = {
         "library_name": "transformers",
@@ -46,7 +46,7 @@ def model_card(
     if merge := manifest.get("merge"):
         parts.append(f"It started from a merge of {_text(', '.join(merge['teachers']))} at scale {merge['scale']:g}.")
     # An error's text may name this machine's files.
-    parts += ["## Scores", _text(re.sub(r"(?<![\w.])/(?:[^\s/]+/)+", "", verdict["text"]))]
+    parts += ["## Scores", _text(re.sub(r"(?<![\w.])/(?:[^\s/]+/)+", "", verdict))]
     if scores:
         rows = [
             [
