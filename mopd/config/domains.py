@@ -141,7 +141,8 @@ class DomainConfig(Section):
     same forms as `train`."""
     holdout: Annotated[PositiveFloat, AfterValidator(_count_or_fraction)] | None = None
     """The number of `train` rows to [hold out](data.md#holding-out-rows) and use as `eval`. A value below 1 is a
-    fraction of the rows."""
+    fraction of the rows. If a domain has no `eval`, mopd [chooses a number](strategy.md#held-out-rows) unless you write
+    `null`."""
     holdout_seed: Seed = 0
     """The seed that chooses the rows for `holdout`. It is separate from the run's `seed`, so runs with different seeds
     hold out the same rows."""
@@ -182,7 +183,7 @@ class DomainConfig(Section):
     """The maximum length of one tool result, in characters. A longer result is cut, and ends in `[cut]`."""
     teacher: str | None = None
     """The name, under `teachers`, of the teacher that scores this domain's responses. By default, it is the teacher
-    with the same name as the domain."""
+    with the same name as the domain, or else the only teacher."""
     hint: HintConfig | None = None
     """Privileged context: text from each row that is [added to the teacher's
     prompt](objectives.md#what-the-teacher-reads) and that the student never sees."""

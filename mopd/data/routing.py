@@ -15,13 +15,16 @@ FIRST_ROWS = 1024  # in which such a field is looked for
 
 def choose_filters(config: RunConfig, rows: Mapping[str, Sequence[Row]]) -> dict[str, Choice]:
     """Takes each trained domain's rows, and returns the filters that domains need. No row is left without a domain."""
-    if not config.distils or len(config.teachers.keys() - set(config.references.values())) < 2:
+    if not config.distils:
         return {}
+    is_alone = len(config.teachers.keys() - set(config.references.values())) == 1
     choices, taken, passed_on = {}, set[int](), dict[int, tuple[str, Row]]()
     for name, own in rows.items():
         domain, teacher = config.domains[name], config.routes[name]
         field = _teacher_field(own)
         named = {} if field is None or field in domain.filter else _first_rows(own, field)
+        if is_alone and teacher not in named:  # The names are those of another config.
+            continue
         if len(named.keys() - {None}) < 2:
             if not domain.teacher and (other := next(iter(named.keys() & config.teachers.keys() - {teacher}), None)):
                 raise InputError(

@@ -16,6 +16,7 @@ from mopd.base.storage import filesystem
 from mopd.checks.data import survey_data
 from mopd.config.config_file import build_config
 from mopd.data import Row, domain_rows, read_rows, text
+from mopd.runs.dividing import divide_rows
 from mopd.runs.manifest import differences, write_manifest
 from mopd.tasks import puzzle_sets
 
@@ -179,28 +180,27 @@ def test_the_check_keeps_the_first_row_and_the_longest(tmp_path):
 
 
 @pytest.mark.parametrize("objective", ["candidate", "sft"])
-def test_evaluation_prompts_that_are_also_training_prompts_are_a_warning(tmp_path, objective):
+def test_training_rows_that_have_an_evaluation_prompt_are_left_out(tmp_path, objective):
     write(tmp_path / "train.jsonl", numbered(5, completion="7") * 2)
     same = [ASKED[0], {"role": "user", "content": "3\n"}]
     write(tmp_path / "dev.jsonl", [{"prompt": "new"}, {"prompt": same}, {"prompt": "4"}])
-    [warning] = survey_data(configure(tmp_path, f"objective.type={objective}", train="train.jsonl", eval="dev.jsonl"))[
-        1
-    ]
-    assert warning.startswith("domains.a.eval: 2 of its prompts are also training prompts")
-    assert f"dev.jsonl, line 3 is {tmp_path}/train.jsonl, line 7" in warning
+    divided = divide_rows(configure(tmp_path, f"objective.type={objective}", train="train.jsonl", eval="dev.jsonl"))
+    assert [row.prompt for row in domain_rows(divided.config, "a")] == ["0", "1", "2"] * 2
+    said = divided.choices[0].describe()
+    assert "leaves out 4 of its training rows" in said and "train.jsonl, line 4" in said and divided.warnings == []
 
 
 def test_test_prompts_that_the_checkpoint_is_picked_on_are_a_warning(tmp_path):
     write(tmp_path / "train.jsonl", numbered(5))
     write(tmp_path / "dev.jsonl", [{"prompt": "new"}])
-    [warning] = survey_data(configure(tmp_path, train="train.jsonl", eval="dev.jsonl", test="dev.jsonl"))[1]
-    assert warning.startswith("domains.a.test: 1 of its prompts are also development prompts")
+    [warning] = divide_rows(configure(tmp_path, train="train.jsonl", eval="dev.jsonl", test="dev.jsonl")).warnings
+    assert warning.startswith("domains.a.test: 1 of its prompts are also development (`eval`) prompts")
 
 
-def test_a_mixed_file_without_a_filter_is_a_warning(tmp_path):
+def test_rows_for_a_teacher_that_the_config_lacks_need_a_filter(tmp_path):
     write(tmp_path / "a.jsonl", numbered(2, teacher_id="a") + numbered(2, teacher_id="b"))
-    [warning] = survey_data(configure(tmp_path, train="a.jsonl"))[1]
-    assert "several teachers (a, b)" in warning and "`filter: {teacher_id: a}`" in warning
+    with pytest.raises(InputError, match=r"a.jsonl, line 3: no domain .*`filter: \{teacher_id: a\}`"):
+        survey_data(configure(tmp_path, train="a.jsonl"))
     assert survey_data(configure(tmp_path, train="a.jsonl", filter={"teacher_id": "a"}))[1] == []
 
 

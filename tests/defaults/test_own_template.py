@@ -189,7 +189,7 @@ def test_the_held_out_kl_of_an_episode_is_under_the_teachers_template(configure)
 
     read = ids("5 <eos> 90 91 3 <eos> 92 6")
     table = reference_logprobs(config.teachers["left"].model, ids("90 91 1 2 <eos> 92"), read)
-    assert asyncio.run(main()) == pytest.approx(-table[range(8), read][[0, 1, 7]].mean(), abs=1e-5)
+    assert asyncio.run(main()) == [(pytest.approx(-table[range(8), read][[0, 1, 7]].sum(), abs=3e-5), 3)]
 
 
 @pytest.mark.parametrize("by_address", [False, True])

@@ -6,7 +6,6 @@ import pytest
 from mopd.base.errors import InputError, RunError
 from mopd.evaluation import recovery
 from mopd.evaluation.offline import score_model
-from mopd.tasks.user_code import TaskError
 from support import fixed_logits, make_config, write_model, write_rows
 
 
@@ -31,14 +30,13 @@ def test_the_exact_reverse_kl_is_over_the_whole_vocabulary_and_from_each_domains
     }
 
 
-def test_the_users_reward_function_gives_the_score_and_its_failure_stops_the_command(tmp_path, models):
+def test_the_users_reward_function_gives_the_score_and_its_failure_is_named(tmp_path, models):
     (tmp_path / "mine.py").write_text("def score(response, row): return 1 / row['n']")
     rows = write_rows(tmp_path / "dev.jsonl", [{"prompt": "1", "n": n} for n in (1, 2, 0)])
     overrides = [f"domains.a.task={tmp_path}/mine.py:score", f"domains.a.eval={rows}", "domains.b.eval=null"]
-    config = make_config(tmp_path, models, *overrides, "evaluation.max_prompts=2")
-    assert score_model(config, models["student"], "eval")["a"]["score"] == 0.75
-    with pytest.raises(TaskError, match=r"dev\.jsonl, line 3: .*ZeroDivisionError"):
-        score_model(make_config(tmp_path, models, *overrides), models["student"], "eval")
+    figures = score_model(make_config(tmp_path, models, *overrides), models["student"], "eval")["a"]
+    assert (figures["score"], figures["failed"]) == (0.75, 1)
+    assert "dev.jsonl, line 3: " in figures["first_error"] and "ZeroDivisionError" in figures["first_error"]
 
 
 def test_a_model_answers_on_the_engine_of_its_role_if_that_can_be_started(tmp_path, models, capsys):
