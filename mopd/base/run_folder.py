@@ -254,7 +254,7 @@ def read_if_whole(path: Path) -> dict[str, Any]:
     """Reads a JSON document. Returns an empty dict if a crash has left it missing, empty or cut off."""
     try:
         is_whole = "format_version" in json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError, TypeError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
         return {}
     return read_document(path) if is_whole else {}
 

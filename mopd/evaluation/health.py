@@ -199,11 +199,11 @@ def _fall(name: str, history: Sequence[tuple[int, Row]], is_learning: bool, spre
 
 
 def last_is_worse(evaluations: Sequence[Row], best: int | None) -> str | None:
-    """Returns a warning if the last evaluation is significantly below that of version `best`."""
+    """Returns a warning if the last evaluation is significantly below that of version `best`, or of the start."""
     if not evaluations:
         return None
     last = evaluations[-1]
-    for other in (e for e in evaluations if e["version"] == best):
+    for other in (e for version in (best, 0) for e in evaluations if e["version"] == version):
         before, after = merit(other["domains"]), merit(last["domains"])
         if before is None or after is None:
             continue
@@ -216,7 +216,9 @@ def last_is_worse(evaluations: Sequence[Row], best: int | None) -> str | None:
             gap = f"has a held-out loss or KL of {-after:.3f}, against {-before:.3f}"
         else:
             continue
-        return f"the last model {gap} after update {best}. `mopd export RUN DEST --best` writes that checkpoint."
+        if other["version"]:
+            return f"the last model {gap} after update {best}. `mopd export RUN DEST --best` writes that checkpoint."
+        return f"the last model {gap} before training."
     return None
 
 

@@ -24,7 +24,7 @@ def not_measured(why: str) -> dict[str, Any]:
 
 
 def failed_share(figures: Mapping[str, Any], failed: str = "failed") -> float:
-    return float(figures.get(failed, 0) / (figures["prompts"] * figures.get("samples", 1)))
+    return float(figures[failed] / (figures["prompts"] * figures.get("samples", 1))) if figures.get(failed) else 0.0
 
 
 def caveats(scores: Scores) -> list[str]:

@@ -174,7 +174,7 @@ def test_the_check_names_an_empty_prompt_or_a_wrong_setting(tmp_path, row, setti
 
 def test_the_check_keeps_the_first_row_and_the_longest(tmp_path):
     write(tmp_path / "a.parquet", [*numbered(100), {"prompt": "七七"}, *numbered(1000)])
-    surveys, warnings = survey_data(configure(tmp_path, train="a.parquet"))
+    surveys, warnings = survey_data(configure(tmp_path, train="a.parquet", holdout=None))
     survey = surveys["a", "train"]
     assert (len(survey.rows), [row.prompt for row in survey.at_risk[:2]], warnings) == (1101, ["0", "七七"], [])
 
@@ -187,7 +187,7 @@ def test_training_rows_that_have_an_evaluation_prompt_are_left_out(tmp_path, obj
     divided = divide_rows(configure(tmp_path, f"objective.type={objective}", train="train.jsonl", eval="dev.jsonl"))
     assert [row.prompt for row in domain_rows(divided.config, "a")] == ["0", "1", "2"] * 2
     said = divided.choices[0].describe()
-    assert "leaves out 4 of its training rows" in said and "train.jsonl, line 4" in said and divided.warnings == []
+    assert "leaves out 4 of its training rows" in said and "train.jsonl, line 7" in said and divided.warnings == []
 
 
 def test_test_prompts_that_the_checkpoint_is_picked_on_are_a_warning(tmp_path):
@@ -199,7 +199,7 @@ def test_test_prompts_that_the_checkpoint_is_picked_on_are_a_warning(tmp_path):
 
 def test_rows_for_a_teacher_that_the_config_lacks_need_a_filter(tmp_path):
     write(tmp_path / "a.jsonl", numbered(2, teacher_id="a") + numbered(2, teacher_id="b"))
-    with pytest.raises(InputError, match=r"a.jsonl, line 3: no domain .*`filter: \{teacher_id: a\}`"):
+    with pytest.raises(InputError, match=r"a.jsonl, line 5: no domain .*`filter: \{teacher_id: a\}`"):
         survey_data(configure(tmp_path, train="a.jsonl"))
     assert survey_data(configure(tmp_path, train="a.jsonl", filter={"teacher_id": "a"}))[1] == []
 

@@ -72,12 +72,10 @@ def test_the_best_checkpoint_is_named_when_the_last_is_clearly_worse():
     assert verdict(0.1, 0.8, 0.75) is None and "before training" in verdict(0.5, 0.1, 0.1)
 
 
-@pytest.mark.parametrize(("rate", "status"), [("1e6", 0), ("1e12", 1)])
-def test_a_ruinous_learning_rate_is_named_on_the_terminal_in_the_summary_and_in_the_report(
-    tmp_path, models, rate, status
-):
+@pytest.mark.parametrize("rate", ["1e6", "1e12"])
+def test_a_ruinous_learning_rate_is_named_on_the_terminal_in_the_summary_and_in_the_report(tmp_path, models, rate):
     settings = "domains.b.teacher=left", f"training.learning_rate={rate}", "training.max_lag=0"
-    errors = mopd("run", write_config(tmp_path, models), *settings, status=status).stderr
+    errors = mopd("run", write_config(tmp_path, models), *settings, status=1).stderr
     warning = read_json(tmp_path / "run/summary.json")["warnings"]["diverged"]
     assert "at update 1, the run has diverged" in warning and f"learning_rate than {float(rate):g}" in warning
     assert warning in errors and warning[:60] in (tmp_path / "run/report.html").read_text()

@@ -9,7 +9,8 @@ import torch.distributed.checkpoint as dcp
 import yaml
 
 from launching import read_json, read_lines
-from mopd.base.errors import InputError, SetbackError
+from mopd.base.errors import InputError, RunError, SetbackError
+from mopd.checks.check import check
 from mopd.checks.distance import describe_distances
 from mopd.config import RunConfig, TopkKlConfig
 from mopd.config.choices import with_choices
@@ -18,13 +19,15 @@ from mopd.evaluation.health import Health
 from mopd.launch.pods.blame import blame
 from mopd.runs.manifest import differences, write_manifest
 from mopd.strategy import measuring, rule
+from mopd.strategy.rates import WIDTH_RATE, Size
 from rig import rig
 from support import WORDS, fixed_logits, recipe, write_adapter, write_model
 
 NEAR = rule.Answers(0.3, [0.97, 0.995, 1, 1], [0.999, 1, 1, 1])
 FAR = rule.Answers(3.0, [0.7, 0.8, 0.9, 0.95], [0.95, 0.98, 0.992, 1])
-OWN = rule.Weights(1000, {"left": 1e-4, "right": 2e-4}, {"left": 0.01, "right": 0.02})
-FOREIGN = rule.Weights(1000, {"left": 0.1}, {"left": 1.4})
+SIZE = Size(width=1000, parameters=10**8)
+OWN = rule.Weights(SIZE, {"left": 1e-4, "right": 2e-4}, {"left": 0.01, "right": 0.02})
+FOREIGN = rule.Weights(SIZE, {"left": 0.1}, {"left": 1.4})
 
 
 def auto_recipe(folder, models):
@@ -63,14 +66,14 @@ def test_near_descendants_are_merged_and_distilled_on_policy(tmp_path, models):
     config = decided(auto(tmp_path, models, "training.updates=100"), OWN, {"a": NEAR, "b": NEAR})
     assert (config.student.merge.scale, list(config.merged_teachers)) == ("auto", ["left", "right"])
     assert (config.objective.type, config.candidates, config.training.teacher_warmup) == ("candidate", 32, 0)
-    assert config.training.learning_rate == pytest.approx(rule.MOVEMENT_RATE * 2e-4 / 10)
+    assert config.training.learning_rate == pytest.approx(2e-4 / 10)
 
 
 @pytest.mark.parametrize(
     ("settings", "rate"), [([], 5e-5), (["student.merge={scale: 1}"], 5e-5), (["student.merge=null"], 2e-4)]
 )
 def test_a_merged_start_gets_a_gentle_rate_however_far_the_teachers_moved(tmp_path, models, settings, rate):
-    far_moved = rule.Weights(1000, {"left": 1e-2, "right": 2e-2}, {"left": 0.1, "right": 0.2})
+    far_moved = rule.Weights(SIZE, {"left": 1e-2, "right": 2e-2}, {"left": 0.1, "right": 0.2})
     config = decided(auto(tmp_path, models, "training.updates=100", *settings), far_moved, {"a": NEAR, "b": FAR})
     assert config.training.learning_rate == pytest.approx(rate)
 
@@ -108,7 +111,7 @@ def test_far_strangers_give_a_warm_up_and_forward_kl(tmp_path, models, answers):
     config = decided(auto(tmp_path, models, "training.updates=100"), FOREIGN, answers)
     assert (config.student.merge, config.teacher_ranks, config.candidates) == (None, True, 64 if answers else 16)
     assert 0 < config.training.teacher_warmup < 100
-    assert config.training.learning_rate == pytest.approx(rule.WIDTH_RATE / 1000)
+    assert config.training.learning_rate == pytest.approx(WIDTH_RATE / 1000)
 
 
 def test_what_the_user_set_is_kept_even_if_it_is_the_default(tmp_path, models):
@@ -159,22 +162,18 @@ def test_an_adapter_or_a_single_teacher_is_not_merged(tmp_path, models, setting)
     assert decided(auto(tmp_path, models, setting), OWN, {"a": NEAR}).student.merge is None
 
 
-@pytest.mark.parametrize(
-    ("setting", "message"),
-    [("objective.type=sft", "strategy: it is for distillation"), ("training.optimizer=sgd", "only for adamw")],
-)
-def test_what_it_cannot_choose_for_is_refused(tmp_path, models, setting, message):
-    with pytest.raises(InputError, match=message):
-        auto(tmp_path, models, setting)
+def test_a_rate_is_not_chosen_for_another_optimiser(tmp_path, models):
+    with pytest.raises(InputError, match="only for adamw"):
+        check(auto(tmp_path, models, "training.optimizer=sgd"))
 
 
 def test_the_far_teacher_warning_names_the_key(tmp_path, models):
-    assert "`strategy: auto`" in describe_distances(auto(tmp_path, models, "strategy=null"), {"a": 3.0})[1][0]
+    assert "`strategy: auto`" in describe_distances(auto(tmp_path, models, "strategy=manual"), {"a": 3.0})[1][0]
 
 
 @pytest.mark.parametrize(("warmup", "verb"), [(0, "set"), (2, "raise")])
 def test_no_warning_names_an_objective_that_a_teacher_rules_out(tmp_path, models, warmup, verb):
-    settings = ["strategy=null", "objective.type=advantage", "teachers.right.vocabulary=own"]
+    settings = ["strategy=manual", "objective.type=advantage", "teachers.right.vocabulary=own"]
     config = auto(tmp_path, models, *settings, f"training.teacher_warmup={warmup}")
     [warning] = describe_distances(config, {"a": 3.0})[1]
     assert f"{verb} `training.teacher_warmup`" in warning and "topk_kl" not in warning
@@ -194,7 +193,7 @@ def test_weights_tell_descendants_from_strangers(tmp_path, models, family):
     tree |= {"teachers": teachers, "domains": {name: tree["domains"]["a"] | {"teacher": name} for name in teachers}}
     (tmp_path / "run").mkdir()
     weights = measuring.compare_weights(build_config(tree, [], "test", tmp_path))
-    assert (weights.width, weights.moved["noisy"]) == (32, pytest.approx(0.01, rel=0.05))
+    assert (weights.size.width, weights.moved["noisy"]) == (32, pytest.approx(0.01, rel=0.05))
     assert weights.shares["stranger"] == pytest.approx(2**0.5, rel=0.05)
     assert weights.moved["same"] == 0 < weights.moved["adapted"] and "wider" not in weights.moved
     assert set(weights.descended) - {"adapted"} == {"noisy"}
@@ -235,22 +234,28 @@ def test_a_run_prints_its_choices_and_keeps_them_when_it_resumes_from_its_mirror
     assert read_lines(output / "metrics.jsonl")[4]["learning_rate"] == pytest.approx(rate / 2)
 
 
-@pytest.mark.parametrize(("ranks", "rate", "rates"), [(2, 0.6, [0.2]), (1, 100, [100 / 3, 100 / 9, 100 / 27])])
-def test_a_run_that_diverges_goes_back_a_bounded_number_of_times(tmp_path, train, models, ranks, rate, rates):
+def test_a_run_that_diverges_goes_back_on_every_rank(tmp_path, train, models):
     (config := tmp_path / "run.yaml").write_text(yaml.safe_dump(auto_recipe(tmp_path, models)))
-    settings = [f"training.learning_rate={rate}", f"training.ranks={ranks}", "restarts=0", "domains.b.teacher=left"]
+    settings = ["training.learning_rate=0.6", "training.ranks=2", "restarts=0", "domains.b.teacher=left"]
     said = train(config, *settings, "training.updates=2")
     setbacks, summary = read_json(tmp_path / "run/manifest.json")["setbacks"], read_json(tmp_path / "run/summary.json")
-    assert [setback["learning_rate"] for setback in setbacks] == pytest.approx(rates)
+    assert [setback["learning_rate"] for setback in setbacks] == pytest.approx([0.2])
     assert "The run went back to update 0" in said
     rows = read_lines(tmp_path / "run/metrics.jsonl")
-    assert ([row["update"] for row in rows], rows[0]["learning_rate"]) == ([1, 2], pytest.approx(rates[-1]))
+    assert ([row["update"] for row in rows], rows[0]["learning_rate"]) == ([1, 2], pytest.approx(0.2))
     assert summary["ledger"] == {"issued": 24, "trained": 24, "pending": 0, "dropped": {}}
     optimizer = dcp.FileSystemReader(tmp_path / "run/checkpoints/update-000002")
     steps = {key: torch.zeros(()) for key in optimizer.read_metadata().state_dict_metadata if key.endswith(".step")}
     dcp.load(steps, storage_reader=optimizer, no_dist=True)
-    assert {float(step) for step in steps.values()} == {2}  # The checkpoint before the first update counts no step.
-    assert ("diverged" in summary["warnings"]) == (len(rates) == 3)
+    assert {float(step) for step in steps.values()} == {2}
+    assert "diverged" not in summary["warnings"]
+
+
+def test_a_run_that_diverges_a_fourth_time_fails(tmp_path, train, models):
+    (config := tmp_path / "run.yaml").write_text(yaml.safe_dump(auto_recipe(tmp_path, models)))
+    with pytest.raises(RunError, match=r"lower training\.learning_rate than 3\.7.*No model was written"):
+        train(config, "training.learning_rate=100", "domains.b.teacher=left", "training.teacher_warmup=0")
+    assert len(read_json(tmp_path / "run/manifest.json")["setbacks"]) == 4 and not (tmp_path / "run/model").exists()
 
 
 def test_no_trainer_pod_spends_a_retry_on_a_setback():
