@@ -96,17 +96,6 @@ def find_model(name: str) -> str:
     raise InputError(f"the run in {name} has no model or checkpoint yet; finish it with `mopd run`")
 
 
-def find_base(base: str, run: Path) -> str:
-    """Finds an adapter's base model. A base in the run's own `start/` is found even if the run has moved."""
-    if Path(base).parent.name != "start" or not Path(base).is_absolute():
-        return base
-    if found := next((path for path in (run.resolve() / "start" / Path(base).name, Path(base)) if path.is_dir()), None):
-        return str(found)
-    raise InputError(
-        f"the adapter was trained on {base}, which is gone; `mopd run` with the run's config writes it again"
-    )
-
-
 def check_writable(folder: Path) -> None:
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):

@@ -4,10 +4,21 @@ from pathlib import Path
 
 from mopd.base.errors import InputError, blaming
 from mopd.base.ownership import claim
-from mopd.base.run_folder import RunFolder, check_writable, damage, read_document, read_if_whole, readable_lines
+from mopd.base.run_folder import (
+    RunFolder,
+    check_writable,
+    damage,
+    find_model,
+    is_checkpoint,
+    read_document,
+    read_if_whole,
+    readable_lines,
+)
 from mopd.config import RunConfig
-from mopd.runs.manifest import differences
+from mopd.models.lora import ADAPTER_CONFIG, read_adapter_config
+from mopd.runs.identity import decide
 from mopd.runs.provenance import sources
+from mopd.runs.relocation import find_base
 
 CURE = "choose another folder"
 
@@ -17,12 +28,16 @@ def check_output(config: RunConfig, notes: list[str], warnings: list[str]) -> No
     with blaming("output"):
         check_writable(folder.root)
     refuse_overwriting(config)
+    if not folder.has_begun():
+        _check_adapters_bases(config)
     if not folder.manifest.exists():
         return
-    changes = differences(config)
-    if changes and (folder.saved_updates() or folder.model.exists()):
-        raise InputError(f"output: {folder.root} holds another run ({'; '.join(changes)}); {CURE}")
-    if folder.is_finished(config.training.updates):
+    if (decision := decide(config)).moves_to:
+        notes.append(f"output: the run there differs ({decision.reasons}), and would move to {decision.moves_to}")
+        return
+    if decision.changes:
+        notes.append(f"output: the run would go on with your changed code ({decision.reasons}), and be scored again")
+    elif folder.is_finished(config.training.updates):
         return
     for update in reversed(folder.checkpointed_updates()):
         if not (cause := damage(folder.checkpoint(update))):
@@ -35,6 +50,15 @@ def check_output(config: RunConfig, notes: list[str], warnings: list[str]) -> No
         raise InputError(f"output: {folder.root} has a model and no checkpoint to go on from; {CURE}")
     if not config.mirror:  # Or else the mirror may have one.
         refuse_starting_again(folder)
+
+
+def _check_adapters_bases(config: RunConfig) -> None:
+    """A new run exports each checkpoint that it is given as a model, and a LoRA checkpoint needs its base for that."""
+    weights = {"student", *(f"teachers.{name}" for name, teacher in config.teachers.items() if teacher.has_weights)}
+    for source in (source for source in sources(config) if source.kind == "model" and source.owner in weights):
+        with blaming(source.owner):
+            if is_checkpoint(path := Path(find_model(source.name))) and (path / ADAPTER_CONFIG).exists():
+                find_base(read_adapter_config(str(path)).base_model_name_or_path, path.parent.parent)
 
 
 def refuse_overwriting(config: RunConfig) -> None:

@@ -19,9 +19,15 @@ def campaign(
 ) -> None:
     """Run each variant of a config with each seed, and compare them. Run again, it resumes."""
     loaded = load_campaign(path, overrides or [], config, out)
-    from mopd.launch.campaign import run_campaign
+    from mopd.launch.campaign import CampaignError, run_campaign
 
-    _present(run_campaign(loaded), loaded.output / "comparison.html")
+    page = loaded.output / "comparison.html"
+    try:
+        _present(run_campaign(loaded), page)
+    except CampaignError as error:
+        if error.comparison:
+            _present(error.comparison, page)
+        raise
 
 
 def compare(

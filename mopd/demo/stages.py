@@ -1,6 +1,5 @@
 """What the demos share: stages that are reused once finished, and a last stage that takes the user's overrides."""
 
-import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,6 @@ from mopd.config import RunConfig
 from mopd.config.config_file import build_config, dump_config
 from mopd.launch.local.run import run
 from mopd.reports import display
-from mopd.runs.manifest import differences
 from mopd.runs.run_export import mend_export
 
 
@@ -39,10 +37,8 @@ def run_stages(out: Path, recipes: Mapping[str, dict[str, Any]]) -> None:
 
 
 def run_last_stage(out: Path, config: RunConfig, title: str) -> None:
-    folder = RunFolder(config.output)
-    if (saved := folder.saved_updates()) and (differences(config) or saved[-1] > config.training.updates):
-        names = (folder.root.with_name(f"{folder.root.name}.{number}") for number in itertools.count(1))
-        moved = folder.root.rename(next(name for name in names if not name.exists()))
-        display.err.print(f"The earlier run had other settings, and is now in {moved}")
+    """A run of other settings is moved aside, unless the user has set `on_change`."""
     write_own(out / "run.yaml", dump_config(config, out))
+    if not config.is_set("on_change"):
+        config = config.model_copy(update={"on_change": "restart"})
     display.print_summary(run(config, title))

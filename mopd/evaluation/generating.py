@@ -5,9 +5,10 @@ import gc
 import json
 import shutil
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from mopd.data.messages import Chat, as_fields
 from mopd.data.row import as_messages
 from mopd.engines import Served, create_engine
 from mopd.evaluation import Ask, evaluate
+from mopd.evaluation.kept_answers import claim_parts
 from mopd.evaluation.lengths import fitter
 from mopd.evaluation.loading import choose_engine, find_source, running, served_teacher, whole
 from mopd.models.lora import fetch_adapter
@@ -33,7 +35,7 @@ from mopd.playing.answering import Answerer
 from mopd.playing.referee import try_task
 from mopd.playing.toolbox import has_invalid_call
 from mopd.runs.manifest import data_digests, meaning, pinned
-from mopd.runs.provenance import describe_model_files
+from mopd.runs.provenance import Source, sources_of
 from mopd.v1.generation_pb2 import Answer
 from mopd.wire.clients.teacher import TeacherClient
 
@@ -71,7 +73,8 @@ def generate(config: RunConfig, job: Job, out: Path) -> dict[str, Counter[str]]:
     # By domain, the teacher that answers, or "" for the job's model.
     answerers = {name: "" if job.model else domain.teacher or name for name, domain in config.trained_domains.items()}
     with lock(scratch := scratch_path(out)):
-        _claim(scratch, _identity(config, job, answerers))
+        teachers = sorted(set(answerers.values()) - {""})
+        claim_parts(scratch, config, _settings(config, job, teachers), _models(config, job, teachers))
         parts = [part for name in rows for part in _parts(config, job, name, len(rows[name]), scratch)]
         with progress_bar("prompts", sum(len(part.places) for part in parts)) as advance:
 
@@ -121,28 +124,25 @@ def _rows(config: RunConfig, domain: str) -> Sequence[Row]:
         return domain_rows(config, domain)
 
 
-def _identity(config: RunConfig, job: Job, answerers: dict[str, str]) -> dict[str, Any]:
-    """Everything that the answers depend on."""
-    teachers = [config.teachers[name] for name in answerers.values() if name]
-    models = [job.model, *(name for teacher in teachers for name in (teacher.model, teacher.adapter))]
-    settings = meaning(config).items()
-    return {
-        **asdict(job),
-        **{key: value for key, value in settings if key.startswith(("seed", "domains.", "sampling."))},
-        **data_digests(config, "train"),
-        **{name: describe_model_files(name) for name in models if name},
+def _models(config: RunConfig, job: Job, teachers: Iterable[str]) -> Iterator[Source]:
+    if job.model:
+        source, adapter = find_source(config, job.model)
+        yield from sources_of("--model", source)
+        yield from [Source("--model", "adapter", adapter, None)] if adapter else ()
+    for name in (name for name in teachers if not config.teachers[name].address):
+        yield from sources_of(f"teachers.{name}", config.teachers[name])
+
+
+def _settings(config: RunConfig, job: Job, teachers: Iterable[str]) -> dict[str, Any]:
+    """The settings and the data that the answers depend on. Models are compared by content, and not by name."""
+    wanted = ["seed", "domains.*", "sampling.*"]
+    for name in filter(None, [*teachers, job.model and served_teacher(config, job.model)]):
+        wanted += [f"teachers.{name}.{key}" for key in ("engine.served_model", "engine.dtype")]
+        wanted += [f"teachers.{name}.model"] * bool(config.teachers[name].address)
+    settings = {
+        key: value for key, value in meaning(config).items() if any(fnmatchcase(key, pattern) for pattern in wanted)
     }
-
-
-def _claim(scratch: Path, identity: dict[str, Any]) -> None:
-    if (path := scratch / "job.json").exists() and any(scratch.glob("part-*.json")):
-        before = read_document(path)
-        if key := next((key for key in before | identity if before.get(key) != identity.get(key)), None):
-            raise InputError(
-                f"{scratch} holds answers from an interrupted call, whose {key} was different; "
-                "repeat that call, remove the folder, or choose another --out"
-            )
-    write_document(path, identity)
+    return {**asdict(job), **settings, **data_digests(config, "train")}
 
 
 def _parts(config: RunConfig, job: Job, domain: str, rows: int, scratch: Path) -> Iterator[Part]:

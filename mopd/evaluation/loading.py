@@ -8,12 +8,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from mopd.base.errors import InputError
-from mopd.base.run_folder import find_base, find_model
+from mopd.base.run_folder import find_model, is_checkpoint
 from mopd.base.terminal import warn
 from mopd.config import ModelConfig, RunConfig, SglangEngineConfig, TeacherEngineConfig, TorchEngineConfig
 from mopd.engines import Engine
 from mopd.models.lora import ADAPTER_CONFIG, read_adapter_config, unusual
 from mopd.models.weight_files import refuse_false_tie
+from mopd.runs.relocation import find_base
 from mopd.runs.stored_models import described_model, whole_model
 from mopd.wire.process import first_cause
 
@@ -39,12 +40,15 @@ def find_source(config: RunConfig, model: str) -> tuple[ModelConfig, str | None]
     """Returns the base model, and the adapter if `model` is one. Models in the config keep their settings."""
     if name := served_teacher(config, model):
         return config.teachers[name].source, None
-    adapter = None
-    if (Path(model) / ADAPTER_CONFIG).exists():
-        adapter, model = model, find_base(read_adapter_config(model).base_model_name_or_path, Path(model).parent)
+    adapter = revision = None
+    # A checkpoint keeps its adapter among its other tensors, so it is exported like any checkpoint.
+    if (Path(model) / ADAPTER_CONFIG).exists() and not is_checkpoint(Path(model)):
+        adapter, trained_on = model, read_adapter_config(model)
+        model, revision = find_base(trained_on.base_model_name_or_path, Path(model).parent), trained_on.revision
     named = [config.student, *(teacher.source for teacher in config.teachers.values() if teacher.model)]
     other = ModelConfig(model=model, trust_remote_code=config.student.trust_remote_code)
-    return next((source for source in named if source.model == model), other), adapter
+    found = next((source for source in named if source.model == model), other)
+    return (found.model_copy(update={"revision": revision}) if revision else found), adapter
 
 
 def torch_engine(engine: TeacherEngineConfig) -> TorchEngineConfig:

@@ -1,5 +1,6 @@
 """Turns a checkpoint into Hugging Face files, on a CPU."""
 
+import json
 import shutil
 import warnings
 import zlib
@@ -13,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from mopd.base import terminal
 from mopd.base.errors import InputError, RunError
 from mopd.base.ownership import replace_files
-from mopd.base.run_folder import MODEL_FILES, RunFolder, find_base, read_document, scratch_path
+from mopd.base.run_folder import MODEL_FILES, RunFolder, read_document, scratch_path
 from mopd.config import ModelConfig
 from mopd.models import lora
 from mopd.models.hub import load_module, skeleton
@@ -21,6 +22,7 @@ from mopd.models.untrained import FILE as UNTRAINED
 from mopd.models.untrained import add_untrained, read_untrained
 from mopd.runs.checkpoint_files import explain as explain
 from mopd.runs.checkpoint_files import read_into, stored_tensors, verify_checkpoint
+from mopd.runs.relocation import find_base
 
 # torch warns when it loads a checkpoint in a single process, although that is what we ask for.
 warnings.filterwarnings("ignore", message="torch.distributed is disabled")
@@ -131,6 +133,8 @@ def _fingerprints(module: Any) -> dict[str, int]:
 
 
 def _merged(checkpoint: Path, adapter: Path, trust_remote_code: bool) -> tuple[Any, dict[str, torch.Tensor]]:
+    config = lora.read_adapter_config(str(checkpoint))
+    name = find_base(config.base_model_name_or_path, checkpoint.resolve().parent.parent)
     tensors = {
         key.removeprefix("model."): torch.empty(entry.size)
         for key, entry in stored_tensors(checkpoint).items()
@@ -138,16 +142,13 @@ def _merged(checkpoint: Path, adapter: Path, trust_remote_code: bool) -> tuple[A
     }
     _read(checkpoint, tensors)
     adapter.mkdir()
-    for path in (checkpoint / lora.ADAPTER_CONFIG, *(checkpoint / MODEL_FILES).glob(CARD)):
+    described = json.loads((checkpoint / lora.ADAPTER_CONFIG).read_bytes()) | {"base_model_name_or_path": name}
+    (adapter / lora.ADAPTER_CONFIG).write_text(json.dumps(described, indent=2, sort_keys=True))
+    for path in (checkpoint / MODEL_FILES).glob(CARD):
         shutil.copy(path, adapter)
     save_file({lora.stored_name(name): tensor for name, tensor in tensors.items()}, adapter / lora.FILE)
-    config = lora.read_adapter_config(str(adapter))
     # Merged in fp32: added to bf16 weights, a small adapter would round away.
-    base = ModelConfig(
-        model=find_base(config.base_model_name_or_path, checkpoint.parent.parent),
-        revision=config.revision,
-        trust_remote_code=trust_remote_code,
-    )
+    base = ModelConfig(model=name, revision=config.revision, trust_remote_code=trust_remote_code)
     untrained = read_untrained(base, module := load_module(base, torch.float32))
     return lora.merge(module, adapter), untrained
 

@@ -1,70 +1,26 @@
-"""`manifest.json`: what a run was started with, and whether a config is still that run."""
+"""`manifest.json`: what a run was started with."""
 
 import copy
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from mopd.base.errors import InputError
-from mopd.base.locations import shown, split_task
+from mopd.base.locations import shown
 from mopd.base.logs import redact
-from mopd.base.run_folder import RunFolder, digest_files, read_document, write_document
+from mopd.base.run_folder import RunFolder, digest_files, read_document, read_if_whole, write_document
 from mopd.config import DatasetConfig, RunConfig
 from mopd.config.config_file import build_config
 from mopd.data import with_updates
 from mopd.data.files import digest
 from mopd.data.pins import describe_datasets, pin_datasets
+from mopd.runs.code import code_changes, describe_user_code, without_folder
 from mopd.runs.decisions import settled
-from mopd.runs.provenance import describe_files, describe_models, describe_software, pin, refuse_changes
-
-# Settings that may differ when a run is resumed: they change how it runs, not what it learns or how that is measured.
-MAY_CHANGE = (
-    "output",
-    "mirror",
-    "restarts",
-    "on_change",
-    "buffer.*",
-    "timeouts.*",
-    "tracking.*",
-    "*.address",
-    "rollout.replicas",
-    "rollout.weights",
-    "rollout.full_weights_every",
-    "*.gpus",
-    "rollout.max_leases",
-    "rollout.engine.*",
-    "teachers.*.attempts",
-    "teachers.*.replicas",
-    "teachers.*.engine.*",
-    "training.updates",
-    "training.epochs",
-    "sampling.overlong",
-    "grading.*",
-    "domains.*.try_task",
-    "domains.*.grade_training",
-    "domains.*.ignore_columns",  # Earlier releases ignored these, and a run that they began may go on so.
-    "training.ranks",
-    "training.shard_ranks",
-    "training.sequence_ranks",
-    "training.device",
-    "training.memory_share",
-    "training.activation_checkpointing",
-    "training.offload_optimizer",
-    "training.pack",
-    "training.export_dtype",
-    "training.micro_batch_tokens",
-    "training.eval_every",
-    "training.checkpoint_every",
-    "training.keep_checkpoints",
-    # Data is compared by content, so that files may move.
-    "domains.*.train",
-    "domains.*.eval",
-    "domains.*.test",
-)
+from mopd.runs.provenance import describe_files, describe_local_models, describe_models, describe_software, pin
+from mopd.runs.relocation import relocate
 
 # The entries that a resumed run keeps.
 KEPT = ("started", "export", "export_dtype", "merge", "choices", "rows", "scoring", "setbacks", "fast_paths")
@@ -74,21 +30,34 @@ HIDDEN = "<redacted>"
 
 
 def describe_run(config: RunConfig) -> dict[str, Any]:
-    """The settings and data digests that determine whether two runs are the same run."""
-    return {"config": public_settings(settled(config)), "data": data_digests(pinned(config), "train", "eval")}
+    """The settings and the digests that determine whether two runs are the same run."""
+    before = read_if_whole(RunFolder(config.output).manifest)
+    return {
+        "config": public_settings(settled(config)),
+        "data": data_digests(pinned(config), "train", "eval"),
+        "models": describe_local_models(config, before.get("models", {})),
+        "user_code": describe_user_code(config),
+        "scoring": before.get("scoring", 0),
+    }
 
 
 def write_manifest(config: RunConfig, hardware: dict[str, Any] | None = None) -> None:
-    """Writes the manifest. Only the trainer passes `hardware`, and only then are the models inspected."""
+    """Writes the manifest of a run that `identity.decide` has let go on.
+
+    Only the trainer passes `hardware`, and only then are the models inspected.
+    """
     folder, config = RunFolder(config.output), settled(config)
     before = read_document(folder.manifest) if folder.manifest.exists() else {}
     models = describe_models(config, before.get("models", {})) if hardware else {}
-    setting, earlier = {**describe_software(config), "hardware": hardware}, []
+    setting: dict[str, Any] = {**describe_software(config), "hardware": hardware}
+    earlier = []
     kept: dict[str, Any] = {"started": datetime.now(UTC).isoformat(timespec="seconds")}
     if folder.has_begun():
         saved = folder.saved_updates() or [0]
-        refuse_changes(before.get("models", {}), models)
         kept |= {key: before[key] for key in KEPT if key in before}
+        if before and code_changes(stored_config(before), before.get("user_code", {}), config, setting["user_code"]):
+            kept["scoring"] = before.get("scoring", 0) + 1
+            reopen(folder)
         kept |= {"checkpointed": True} if folder.saved_updates() else {}
         if "export" in before:  # Earlier releases left this to the config, which is about to be replaced.
             kept.setdefault("export_dtype", before["config"]["training"]["export_dtype"])
@@ -100,6 +69,12 @@ def write_manifest(config: RunConfig, hardware: dict[str, Any] | None = None) ->
     run = {"config": public_settings(config), "data": data_digests(config, "train", "eval", "test")}
     sources = {"models": models, "datasets": datasets}
     write_document(folder.manifest, {**run, **sources, **setting, "earlier": earlier, **kept})
+
+
+def reopen(folder: RunFolder) -> None:
+    """Marks a finished run as under way, so that it is scored again and nothing takes its old scores for final."""
+    if (summary := folder.read_summary()).get("status") == "completed":
+        write_document(folder.summary, {**summary, "status": "running"})
 
 
 def record_merge(folder: RunFolder, merge: dict[str, Any]) -> None:
@@ -162,23 +137,26 @@ def pinned(config: RunConfig) -> RunConfig:
 
 
 def read_run(root: Path, overrides: Sequence[str] = ()) -> tuple[dict[str, Any], RunConfig]:
-    """A run's manifest, and the config in it. The folder may have moved."""
+    """A run's manifest, and the config in it. The folder may have moved, together with what the run read."""
     if not (path := RunFolder(root).manifest).exists():
         raise InputError(f"{root} is not a run's folder: it has no {path.name}")
     manifest = read_document(path)
     if not all(isinstance(manifest.get(key), dict) for key in ("config", "data")):
         raise InputError(f"{root} is not a run's folder: its {path.name} has no `config` and `data`")
-    tree = {**copy.deepcopy(manifest["config"]), "output": str(root.resolve())}
-    return manifest, build_config(tree, overrides, str(path), root.resolve())
+    relocate(tree := _stored_settings(manifest), manifest, root.resolve())
+    return manifest, build_config({**tree, "output": str(root.resolve())}, overrides, str(path), root.resolve())
 
 
-def differences(config: RunConfig) -> list[str]:
-    """How the config's meaning differs from that of the run in its output folder."""
-    path = RunFolder(config.output).manifest
-    try:
-        return compare_runs(read_document(path), describe_run(config))
-    except ValueError as error:
-        raise InputError(f"output: {path} is not a run's; choose another folder") from error
+def stored_config(manifest: Mapping[str, Any]) -> RunConfig:
+    """The config in a manifest, with defaults for keys that were added since. Raises ValueError if it has none."""
+    if not isinstance(manifest.get("config"), dict):
+        raise ValueError("the manifest has no config")
+    return RunConfig.model_validate(_stored_settings(manifest))
+
+
+def _stored_settings(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """Earlier releases stored no strategy for a run whose settings mopd did not choose."""
+    return {**copy.deepcopy(manifest["config"]), "strategy": manifest["config"].get("strategy") or "manual"}
 
 
 def check_training_rows(config: RunConfig) -> None:
@@ -190,33 +168,10 @@ def check_training_rows(config: RunConfig) -> None:
                 raise InputError(f"{key} has other rows than when the run started; put them back, or start a new run")
 
 
-def compare_runs(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """How two manifests differ in meaning. Raises ValueError if one is not a run's."""
-    # Validating an old config gives defaults to keys that were added since.
-    configs = (RunConfig.model_validate(manifest.get("config")) for manifest in (before, now))
-    old, new = (meaning(pin(config, before.get("models", {}))) for config in configs)
-    changed = [key for key in {**old, **new} if old.get(key) != new.get(key)]
-    found = [
-        f"{key} was {old.get(key)} and is {new.get(key)}"
-        for key in changed
-        if not _may_change(key, old.get(key), new.get(key))
-        # A different objective has different keys, so report only the change of type.
-        and (key == "objective.type" or not key.startswith("objective.") or "objective.type" not in changed)
-    ]
-    old, new = before.get("data", {}), now.get("data", {})
-    read = (key for key in {**old, **new} if not key.endswith(".test"))  # A run never reads its test split.
-    return found + [f"{key} has other rows" for key in read if old.get(key) != new.get(key)]
-
-
-def _may_change(key: str, old: object, new: object) -> bool:
-    if fnmatchcase(key, "teachers.*.engine.served_model") and old and new:  # Another name is another teacher.
-        return False
-    return any(fnmatchcase(key, pattern) for pattern in MAY_CHANGE)
-
-
 def public_settings(config: RunConfig) -> dict[str, Any]:
     """The config without its secrets."""
     settings = dict(_public(config.model_dump(mode="json", exclude={"buffer": {"redis_url"}})))
+    settings["strategy"] = "auto" if config.is_auto else "manual"
     if config.chooses_objective:  # With its defaults filled in, it would be read back as the user's choice.
         settings["objective"] = config.objective.model_dump(mode="json", exclude_unset=True, exclude={"type"})
     if "options" in settings["objective"]:
@@ -260,15 +215,10 @@ def meaning(config: RunConfig) -> dict[str, Any]:
     settings = dict(flatten(tree))
     for key in ("objective.loss", *(f"domains.{name}.task" for name in config.domains)):
         if settings.get(key):
-            settings[key] = _without_folder(settings[key])
+            settings[key] = without_folder(settings[key])
     for name, domain in config.domains.items():
-        settings[f"domains.{name}.tools"] = list(map(_without_folder, domain.tools))
+        settings[f"domains.{name}.tools"] = list(map(without_folder, domain.tools))
     return settings
-
-
-def _without_folder(code: str) -> str:
-    """The user's files may move."""
-    return f"{Path(parts[0]).name}:{parts[1]}" if (parts := split_task(code)) else code
 
 
 def data_digests(config: RunConfig, *splits: str) -> dict[str, str]:

@@ -28,7 +28,8 @@ from mopd.base.run_folder import (
 from mopd.base.storage import explain
 from mopd.config import RunConfig
 from mopd.runs.decisions import settled
-from mopd.runs.manifest import compare_runs, describe_run
+from mopd.runs.identity import compare_runs
+from mopd.runs.manifest import describe_run
 from mopd.runs.mirror_store import DamagedError, MirrorStore
 
 MANIFEST, INCARNATION, METRICS, SUMMARY = "manifest.json", "incarnation.json", "metrics.jsonl", "summary.json"

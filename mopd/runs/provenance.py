@@ -4,17 +4,19 @@ import hashlib
 import platform
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
 from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mopd.base.errors import InputError
-from mopd.base.locations import split_task
+from mopd.base.errors import InputError, blaming
 from mopd.base.run_folder import find_model, sha256
-from mopd.config import RunConfig
+from mopd.config import RunConfig, Section
+from mopd.runs.code import describe_user_code
+from mopd.tasks.code_files import PACKAGES
 
-PACKAGES = ("mopd", "mopd_buffer", "mopd_rollout", "mopd_teacher", "mopd_trainer")
 # For each key that names a model's files: the key of their revision, and a file that is always among them.
 SOURCES = {
     "model": ("revision", "config.json"),
@@ -40,9 +42,13 @@ def sources(config: RunConfig) -> Iterator[Source]:
     used = config.active_teachers | config.merged_teachers
     teachers = {f"teachers.{name}": teacher for name, teacher in used.items()}
     for owner, section in {"student": config.student, **teachers}.items():
-        for kind, (revision, _) in SOURCES.items():
-            if name := getattr(section, kind, None):
-                yield Source(owner, kind, name, getattr(section, revision))
+        yield from sources_of(owner, section)
+
+
+def sources_of(owner: str, section: Section) -> Iterator[Source]:
+    for kind, (revision, _) in SOURCES.items():
+        if name := getattr(section, kind, None):
+            yield Source(owner, kind, name, getattr(section, revision))
 
 
 def pin(config: RunConfig, models: Mapping[str, Any]) -> RunConfig:
@@ -61,49 +67,78 @@ def pin(config: RunConfig, models: Mapping[str, Any]) -> RunConfig:
 
 def describe_models(config: RunConfig, before: Mapping[str, Any]) -> dict[str, Any]:
     """Finds each Hub model's commit and each folder's digests. `before` is the result from the run's previous start."""
-    models: dict[str, Any] = {}
-    for source in sources(config):
-        known = before.get(source.key, {})
-        if Path(source.name).is_dir():
-            folder = Path(find_model(source.name) if source.kind == "model" else source.name)
-            files = describe_files(folder, known.get("files", {}) if known.get("name") == source.name else {})
-            models[source.key] = {"name": source.name, "sha256": joint_digest(files), "files": files}
-        elif known.get("name") == source.name and source.revision in (
-            known.get("requested", ""),
-            known.get("revision", ""),
-        ):
-            models[source.key] = known
-        else:
-            models[source.key] = {"name": source.name, "requested": source.revision, "revision": _commit(source)}
-    return models
+    return {source.key: describe_source(source, before.get(source.key, {})) for source in sources(config)}
 
 
-def describe_model_files(name: str) -> str:
-    """The digest of a model's folder, or else its Hub id."""
-    return joint_digest(describe_files(Path(find_model(name)))) if Path(name).is_dir() else name
+def describe_local_models(config: RunConfig, before: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of `describe_models` that is about folders. It needs no network."""
+    local = (source for source in sources(config) if Path(source.name).is_dir())
+    return {source.key: describe_folder(source.key, source.name, before.get(source.key, {})) for source in local}
 
 
-def refuse_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    for key, model in now.items():
-        if key in before and before[key].get("sha256") != model.get("sha256"):
-            raise InputError(
-                f"{key}: the files in {model['name']} have changed since the run started; "
-                "put them back, or start a new run"
-            )
+def describe_source(source: Source, known: Mapping[str, Any]) -> dict[str, Any]:
+    if Path(source.name).is_dir():
+        return describe_folder(source.key, source.name, known)
+    if known.get("name") == source.name and source.revision in (known.get("requested", ""), known.get("revision", "")):
+        return dict(known)
+    return {"name": source.name, "requested": source.revision, "revision": _commit(source)}
+
+
+def describe_folder(key: str, name: str, known: Mapping[str, Any]) -> dict[str, Any]:
+    with blaming(key):
+        files = describe_files(model_folder(key, name), known.get("files"))
+    return {"name": name, "sha256": joint_digest(files), "files": files}
+
+
+def model_folder(key: str, name: str) -> Path:
+    return Path(find_model(name) if key.endswith(".model") else name)
+
+
+def model_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Names each model that is a folder in both, and whose content differs."""
+    return [
+        f"{key} has other files in {model['name']}"
+        for key, model in now.items()
+        if "sha256" in model and before.get(key, {}).get("sha256", model["sha256"]) != model["sha256"]
+    ]
 
 
 def describe_files(folder: Path, known: Files | None = None) -> Files:
-    """Hashes the files directly in a folder. A file whose size and time match its entry in `known` is not reread."""
+    """Hashes the files directly in a folder. A file that still has the stamp of its entry in `known` is not reread."""
 
-    def describe(path: Path) -> dict[str, Any]:
-        stamp = {"bytes": path.stat().st_size, "modified": path.stat().st_mtime_ns}
-        entry = (known or {}).get(path.name, {})
-        return entry if stamp.items() <= entry.items() else {"sha256": sha256(path), **stamp}
+    def describe(name: str) -> dict[str, Any]:
+        entry, stamp = (known or {}).get(name, {}), stamps[name]
+        return entry if has_stamp(entry, stamp) else {"sha256": _sha256(folder / name, *stamp.values()), **stamp}
 
-    try:
+    stamps = stamp_files(folder)
+    with _reading(), ThreadPoolExecutor(8) as threads:
+        return dict(zip(stamps, threads.map(describe, stamps), strict=True))
+
+
+def stamp_files(folder: Path) -> dict[str, dict[str, int]]:
+    """What shows that a file has been written. A program can put back the modification time, but not the ctime."""
+    with _reading():
         paths = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
-        with ThreadPoolExecutor(8) as threads:
-            return dict(zip((path.name for path in paths), threads.map(describe, paths), strict=True))
+        return {
+            path.name: {"bytes": s.st_size, "modified": s.st_mtime_ns, "changed": s.st_ctime_ns, "inode": s.st_ino}
+            for path, s in ((path, path.stat()) for path in paths)
+        }
+
+
+def has_stamp(entry: Mapping[str, Any], stamp: Mapping[str, int]) -> bool:
+    return stamp.items() <= entry.items()
+
+
+@cache
+def _sha256(path: Path, *_stamp: int) -> str:
+    """A process reads a file once, even if several keys name it."""
+    return sha256(path)
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
 
@@ -129,15 +164,6 @@ def describe_software(config: RunConfig) -> dict[str, Any]:
         # If two packages have the same name, Python imports the first.
         "packages": dict(sorted({each.name.lower(): each.version for each in reversed(named_packages)}.items())),
     }
-
-
-def describe_user_code(config: RunConfig) -> dict[str, str]:
-    named = {f"domains.{name}.task": domain.task or "" for name, domain in config.domains.items()}
-    for name, domain in config.domains.items():
-        named |= {f"domains.{name}.tools.{tool.rpartition(':')[2]}": tool for tool in domain.tools}
-    named["objective.loss"] = config.objective.needs.user_loss or ""
-    homes = {key: Path(parts[0]) for key, function in named.items() if (parts := split_task(function))}
-    return {key: sha256(path) for key, path in homes.items() if path.suffix == ".py" and path.is_file()}
 
 
 def _commit(source: Source) -> str:

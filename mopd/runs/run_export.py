@@ -32,7 +32,7 @@ def mend_export(config: RunConfig) -> list[str]:
 
         merged_start.prepare(config)
         merged_start.starting(config)
-    if not (cause := _fault(config, folder)):
+    if not (cause := export_damage(folder) or _other_dtype(config, folder)):
         return []
     if not folder.checkpoint(update).exists():
         raise InputError(f"{cause}, and {folder.checkpoint(update)} is gone; put it back, or choose another `output`")
@@ -45,14 +45,18 @@ def _is_json(path: Path) -> bool:
     return False
 
 
-def _fault(config: RunConfig, folder: RunFolder) -> str | None:
-    """Says why the export must be rewritten, if it must. The user may edit the model card or generation settings."""
-    manifest = read_document(folder.manifest)
-    for name, files in manifest.get("export", {}).items():
+def export_damage(folder: RunFolder) -> str | None:
+    """Says how the export is not the run's, if it is not. The user may edit the model card or generation settings."""
+    for name, files in read_document(folder.manifest).get("export", {}).items():
         for file, digest in ((file, digest) for file, digest in files.items() if not file.endswith(".md")):
             if not (path := folder.root / name / Path(file).name).is_file() or not path.stat().st_size:
                 return f"{path} is missing or empty"
             if (".safetensors" in file or (file.endswith(".json") and not _is_json(path))) and sha256(path) != digest:
                 return f"{path} is not what the run wrote"
+    return None
+
+
+def _other_dtype(config: RunConfig, folder: RunFolder) -> str | None:
+    manifest = read_document(folder.manifest)
     dtype = manifest.get("export_dtype", manifest["config"]["training"]["export_dtype"])
     return f"training.export_dtype was {dtype}" if dtype != config.training.export_dtype else None

@@ -6,24 +6,26 @@ import pickle
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import quote
 
 from mopd.base.errors import InputError
 from mopd.base.locations import PICKLED
+from mopd.tasks.callable_digest import digest_callable
 
 
 def write(function: Callable[..., Any], folder: Path, domain: str, is_tool: bool = False) -> str:
     """Returns the task, as `<folder>/<domain>.cloudpickle:<name>`.
 
-    A resumed run compares only the names of a task's file and function, so `folder` may differ from call to call.
+    The file starts with the callable's digest, by which a run knows it, so `folder` may differ from call to call.
     The model calls a tool by that name, so a tool that is a partial takes the name of its function.
     """
     import cloudpickle  # The buffer imports this module, and its image has no cloudpickle.
 
     try:
-        data = cloudpickle.dumps(function)
+        data, digest = cloudpickle.dumps(function), digest_callable(function)
     except Exception as error:  # An object's own methods may raise anything.
         raise InputError(
             f"the callable cannot be sent to another process ({error}); "
@@ -31,6 +33,7 @@ def write(function: Callable[..., Any], folder: Path, domain: str, is_tool: bool
         ) from error
     path = folder / f"{quote(domain, safe='')}{PICKLED}"
     with open(path, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        file.write(f"{digest}\n".encode())
         pickle.dump([os.path.abspath(entry) for entry in sys.path], file)  # noqa: PTH100
         file.write(data)
     named = function.func if is_tool and isinstance(function, functools.partial) else function
@@ -48,7 +51,15 @@ def open_private(path: str) -> BinaryIO:
     return file
 
 
+def read_digest(path: str) -> dict[str, str]:
+    """The callable's digest, in the form of `digest_code`. It is empty once the call that wrote the file has ended."""
+    with suppress(OSError), open_private(path) as file:
+        return {"": file.readline().decode().strip()}
+    return {}
+
+
 def read(file: BinaryIO) -> Any:
     """The callable may use any module that its program could import, such as one beside the script."""
+    file.readline()
     sys.path.extend([entry for entry in pickle.load(file) if entry not in sys.path])
     return pickle.load(file)

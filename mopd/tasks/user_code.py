@@ -3,12 +3,15 @@
 import asyncio
 import ctypes
 import functools
+import hashlib
 import importlib.util
 import inspect
+import json
+import os
 import sys
 import threading
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -16,11 +19,14 @@ from typing import Any
 from mopd.base.errors import RunError
 from mopd.base.locations import is_pickled, split_task
 from mopd.tasks import pickled
+from mopd.tasks.code_files import digest_code
 
 # Rewards are trained on in fp32, where more than this is infinite.
 LARGEST = 3e38
 # cloudpickle puts this in place of a function's file name, and keeps its line numbers.
 PICKLED_CODE = "<dynamic-code>"
+# What `expect` was told. It is in the environment, so that grading workers inherit it.
+EXPECTED_VARIABLE = "MOPD_EXPECTED_CODE"
 
 _once = threading.Lock()
 
@@ -132,6 +138,17 @@ def _is_users(file: str) -> bool:
     return not file.startswith(("<", str(Path(__file__).parents[1]) + "/")) and "/mopd_trainer/" not in file
 
 
+def expect(digests: Mapping[str, Mapping[str, str]]) -> None:
+    """From now on, `load` refuses a file or module whose digest is not this. Code is loaded only when first needed."""
+    joint = {home: _joint(files) for home, files in digests.items() if files}
+    os.environ[EXPECTED_VARIABLE] = json.dumps(joint)
+
+
+def _joint(digests: Mapping[str, str]) -> str:
+    """One digest for any number of files, since the size of a variable is limited."""
+    return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
+
+
 def load(task: str) -> Any:
     """The function or class that a task names."""
     parts = split_task(task)
@@ -140,7 +157,7 @@ def load(task: str) -> Any:
     with _once:
         if is_pickled(home):
             return _unpickle(home)
-        module = _run_file(home) if home.endswith(".py") else importlib.import_module(home)
+        module = _import(home)
     if not callable(function := getattr(module, name, None)):
         raise TaskError(f"does not exist: {home} has no function or class {name}")
     return function
@@ -160,6 +177,13 @@ def _unpickle(path: str) -> Any:
 
 
 @functools.cache
+def _import(home: str) -> Any:
+    expected = json.loads(os.environ.get(EXPECTED_VARIABLE, "{}")).get(home)
+    if expected and expected != _joint(digest_code(home)):
+        raise TaskError("has changed since the run started; put it back, or repeat the command with on_change=continue")
+    return _run_file(home) if home.endswith(".py") else importlib.import_module(home)
+
+
 def _run_file(path: str) -> Any:
     if not Path(path).is_file():
         raise TaskError("does not exist: no such file")

@@ -17,8 +17,9 @@ from mopd.config import DomainConfig, GrpoConfig, RunConfig, StudentConfig
 from mopd.config.from_python import resolved
 from mopd.launch.cluster.plan import make_plan
 from mopd.launch.cluster.site import load_site
-from mopd.runs.manifest import compare_runs, public_settings
-from mopd.runs.provenance import describe_user_code
+from mopd.runs.code import describe_user_code
+from mopd.runs.identity import compare_runs
+from mopd.runs.manifest import public_settings
 from mopd.tasks import user_code
 from mopd.tasks.workers import Workers
 
@@ -119,14 +120,14 @@ def test_a_pickle_that_others_could_have_written_is_not_loaded():
             user_code.load(config.domains["a"].task)
 
 
-def test_a_run_is_recognised_by_the_name_of_its_callable():
+def test_a_run_is_recognised_by_the_digest_and_the_name_of_its_callable():
     def manifest(task):
         with resolved(tree(task), None) as config:
-            assert describe_user_code(config) == {}  # The file changes with sys.path, so it has no digest.
-            return {"config": public_settings(config)}
+            return {"config": public_settings(config), "user_code": describe_user_code(config)}
 
     first = manifest(lambda response, row: 1.0)
     assert compare_runs(first, manifest(lambda response, row: 1.0)) == []
+    assert compare_runs(first, manifest(lambda response, row: 0.0)) == ["domains.a.task has other code in the callable"]
     assert compare_runs(first, manifest(max)) == ["domains.a.task was a.cloudpickle:lambda and is a.cloudpickle:max"]
 
 

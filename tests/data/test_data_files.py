@@ -16,7 +16,8 @@ from mopd.base.storage import filesystem
 from mopd.checks.data import survey_data
 from mopd.config.config_file import build_config
 from mopd.data import Row, domain_rows, read_rows, text
-from mopd.runs.manifest import differences, write_manifest
+from mopd.runs.identity import differences
+from mopd.runs.manifest import write_manifest
 from mopd.tasks import puzzle_sets
 
 LABEL = {"numbers": [7], "target": 7}

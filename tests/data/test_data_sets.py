@@ -28,7 +28,8 @@ from pathlib import Path
 from mopd.config.config_file import build_config
 from mopd.data import domain_rows, hub_sets
 from mopd.base.errors import InputError
-from mopd.runs.manifest import differences, pinned, write_manifest
+from mopd.runs.identity import differences
+from mopd.runs.manifest import pinned, write_manifest
 for line in sys.stdin:
     hub_sets.commit.cache_clear()  # as in a new process
     config = build_config(json.loads(line), [], "test", Path.cwd())

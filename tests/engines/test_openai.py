@@ -22,7 +22,8 @@ from mopd.engines.openai import engine as openai_engine
 from mopd.engines.openai import server as openai_server
 from mopd.evaluation.generating import Job, generate
 from mopd.evaluation.offline import score_model
-from mopd.runs.manifest import compare_runs, describe_run
+from mopd.runs.identity import compare_runs
+from mopd.runs.manifest import describe_run
 from mopd.v1.buffer_pb2 import Lease
 from mopd.wire.clients.teacher import NonFiniteScoresError, RetryPolicy, TeacherClient, TeacherError
 from mopd_rollout.warmup import WarmupSampler

@@ -15,11 +15,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from launching import MOPD, mopd, read_json, read_lines
 from mopd.base.errors import InputError
-from mopd.base.run_folder import write_text
+from mopd.base.run_folder import RunFolder, write_text
 from mopd.config.campaign_file import load_campaign
 from mopd.launch.campaign import run_campaign
 from mopd.reports.comparing.comparison import compare
 from mopd.reports.comparing.runs import find_runs
+from mopd.runs.manifest import record_export
 from mopd.runs.verify import verify
 from support import WORDS, fixed_logits, puzzle_rows, write_model, write_rows
 
@@ -110,10 +111,11 @@ def test_a_campaign_resumes_and_leaves_runs_that_can_be_compared_read_and_verifi
 def check_changed_inputs(campaign, tmp_path):
     write_rows(tmp_path / "test.jsonl", puzzle_rows(5, 7))
     (tmp_path / "loss.py").write_text((tmp_path / "loss.py").read_text() + "\nanother = loss")
-    assert "earlier file of objective.loss" in mopd("campaign", campaign).stderr
+    assert "objective.loss has other code in loss.py" in mopd("campaign", campaign, status=2).stderr
+    assert "1 of 2 runs are finished" in mopd("campaign", campaign, "on_change=continue").stderr
     assert read_json(tmp_path / "out/comparison.json")["prompts"] == {"a": 5}
     (added := tmp_path / "teacher/added.json").touch()
-    with pytest.raises(InputError, match=r"teachers\.a\.model: the files in .* have changed"):
+    with pytest.raises(InputError, match=r"teachers\.a\.model has other files in"):
         run_campaign(load_campaign(campaign))
     added.unlink()
     # Another seed, made with other timeouts, and a third that has only begun.
@@ -130,7 +132,7 @@ def check_the_pick(bad, tmp_path):
     """With an earlier checkpoint as its best, a run is tested there, though its final model solves everything."""
     copy = shutil.copytree(bad, tmp_path / "picked")
     shutil.copy(tmp_path / "teacher/model.safetensors", copy / "model")
-    (copy / "test.json").unlink()
+    record_export(RunFolder(copy))
     assert compare(find_runs([copy]), "test")["runs"][0]["mean"] == 1
     summary = read_json(copy / "summary.json")
     (copy / "summary.json").write_text(json.dumps({**summary, "best_checkpoint": "checkpoints/update-000004"}))

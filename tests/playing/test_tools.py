@@ -27,8 +27,9 @@ from mopd.playing.episodes import Player
 from mopd.playing.referee import Referee
 from mopd.playing.toolbox import Toolbox
 from mopd.reports.run import write_report
-from mopd.runs.manifest import compare_runs, describe_run
-from mopd.runs.provenance import describe_user_code
+from mopd.runs.code import describe_user_code
+from mopd.runs.identity import compare_runs
+from mopd.runs.manifest import describe_run
 from mopd.tasks.tools import load_tools
 from mopd.v1.generation_pb2 import Questions
 from rig import rig

@@ -8,7 +8,8 @@ import pytest
 from mopd.base.errors import InputError
 from mopd.base.run_folder import RunFolder, read_document, seal, write_text
 from mopd.models.tokenizer import Tokenizer
-from mopd.runs.manifest import differences, pinned, write_manifest
+from mopd.runs.identity import decide, differences
+from mopd.runs.manifest import pinned, write_manifest
 from mopd.runs.provenance import describe_software
 from mopd_trainer.records.model_card import model_card
 from support import make_config, write_model
@@ -61,8 +62,8 @@ def test_a_teachers_folder_may_not_change_under_a_run_and_other_hardware_is_reco
     assert weights["sha256"] == hashlib.sha256((left / "model.safetensors").read_bytes()).hexdigest()
     assert [(past["through_update"], past["hardware"]) for past in manifest["earlier"]] == [(7, HARDWARE)]
     write_model(left, seed=9)
-    with pytest.raises(InputError, match=r"teachers\.left\.model: the files in .*left have changed"):
-        write_manifest(config, HARDWARE)
+    with pytest.raises(InputError, match=r"teachers\.left\.model has other files in .*left"):
+        decide(config)
 
 
 def test_a_model_card_shows_names_as_text_and_no_whole_path(tmp_path, models):

@@ -16,7 +16,8 @@ from mopd.config.choices import with_choices
 from mopd.config.config_file import build_config, dump_config, load_config
 from mopd.evaluation.health import Health
 from mopd.launch.pods.blame import blame
-from mopd.runs.manifest import differences, write_manifest
+from mopd.runs.identity import differences
+from mopd.runs.manifest import write_manifest
 from mopd.strategy import measuring, rule
 from rig import rig
 from support import WORDS, fixed_logits, recipe, write_adapter, write_model

@@ -2,7 +2,6 @@
 
 import ast
 import re
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -12,6 +11,7 @@ from mopd.base.locations import is_pickled, is_url, split_task
 from mopd.config import RunConfig
 from mopd.config.config_file import Tree, is_code, path_keys
 from mopd.launch.cluster.site import Site, Volume
+from mopd.tasks.code_files import imported_modules
 
 RUNS = "/runs"  # where the chart mounts the runs' volume
 # A ConfigMap holds 1 MiB, and so does Helm's record of the release, which has the files twice.
@@ -106,7 +106,7 @@ def _add_code(path: Path, files: dict[str, str], seen: set[Path]) -> None:
     seen.add(path)
     try:
         text = path.read_text("utf-8-sig")
-        nodes = list(ast.walk(ast.parse(text)))
+        tree = ast.parse(text)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except (SyntaxError, ValueError) as error:
@@ -115,10 +115,7 @@ def _add_code(path: Path, files: dict[str, str], seen: set[Path]) -> None:
         raise InputError(f"{path} cannot be shipped under that name; use only letters, digits, `_`, `-` and `.`")
     if files.setdefault(path.name, text) != text:
         raise InputError(f"{path} and another {path.name} would be shipped to one folder; rename one")
-    imported = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    imported += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
-    # The task's folder is searched last, so it never supplies the standard library or mopd.
-    for module in sorted({name.partition(".")[0] for name in imported} - {"mopd", *sys.stdlib_module_names}):
+    for module in sorted({name.partition(".")[0] for name in imported_modules(tree)}):
         neighbour = path.with_name(f"{module}.py")
         if neighbour.is_file() and neighbour not in seen:
             _add_code(neighbour, files, seen)

@@ -46,6 +46,7 @@ def launch(
     folder = RunFolder(config.output)
     with lock(folder.root), _signals() as signals, tempfile.TemporaryDirectory(prefix="mopd-") as scratch:
         folder.logs.mkdir(exist_ok=True)
+        before = folder.read_summary()
         try:
             layout = lay_out(config, Path(scratch), gpus)
             with (
@@ -56,7 +57,9 @@ def launch(
                 _watch(run, token, signals, show, config.timeouts.shutdown)
         except MopdError as error:
             with suppress(OSError, InputError):  # The disk may be full, or the folder another trainer's.
-                _record_end(config, error)
+                # A finished run stays so if this start ended before the trainer took it up.
+                if before.get("status") != "completed" or folder.read_summary() != before:
+                    _record_end(config, error)
             raise
     return read_document(folder.summary)
 

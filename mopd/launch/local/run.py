@@ -45,7 +45,7 @@ def shared_nursery(patience: float) -> Iterator[Nursery]:
 
 
 def _run(config: RunConfig, title: str, nursery: Nursery, reporter: Reporter) -> dict[str, Any]:
-    warnings, gpus = preflight(config, nursery)
+    warnings, gpus = preflight(config, nursery, starts=True)
     for warning in warnings:
         reporter.warn(warning)
     config, folder = counted(config), RunFolder(config.output)

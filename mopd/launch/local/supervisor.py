@@ -8,6 +8,7 @@ from mopd.launch.local.layout import Layout, Service
 from mopd.launch.local.nursery import Nursery
 from mopd.launch.local.processes import Process
 from mopd.launch.local.reporter import TERMINAL, Reporter
+from mopd.runs.watching import CHANGED
 
 
 class Supervisor:
@@ -61,6 +62,7 @@ class Supervisor:
         headline, _, log = str(failure).partition("\n")
         # A service that reported its own failure would fail again, unless the cause was another service's restart.
         curable = not isinstance(failure, InputError) and (failure.retry or any(n != name for n in self._restarts))
+        curable &= CHANGED not in headline  # The teacher has restarted for the same reason.
         if isinstance(failure, SetbackError):  # The trainer limits these itself, and warns when it is back.
             self._went_back_from = self._furthest
             self._start(process.service)

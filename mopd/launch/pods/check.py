@@ -1,11 +1,15 @@
 """`mopd check` for a trainer's pod, in a process of its own that gives back its memory. It logs as a service does."""
 
+from functools import partial
+
 from mopd.base.errors import CrashError, InputError
 from mopd.base.logs import log
 from mopd.base.run_folder import RunFolder, read_document
 from mopd.config import RunConfig
+from mopd.launch.changes import check_next_run, take_output
 from mopd.runs.decisions import settled
-from mopd.runs.manifest import compare_runs, counted
+from mopd.runs.identity import ChangedError, compare_runs
+from mopd.runs.manifest import counted, public_settings
 from mopd.runs.run_export import mend_export
 from mopd.wire.process import argument_parser, run_service
 from mopd.wire.serving import Ports
@@ -18,7 +22,7 @@ def has_trained(config: RunConfig) -> bool:
         return False
     try:
         before = read_document(folder.manifest)
-        return not compare_runs(before, before | {"config": settled(config).model_dump(mode="json")})
+        return not compare_runs(before, before | {"config": public_settings(settled(config))})
     except (InputError, ValueError):
         return False
 
@@ -27,12 +31,14 @@ def main(config: RunConfig, _ports: Ports) -> None:
     from mopd.checks.check import check  # torch takes seconds to import, so logs are set up first.
 
     try:
-        findings = check(config, machine=False)  # The other GPUs, SGLang and Redis belong to other pods.
+        # The other GPUs, SGLang and Redis belong to other pods.
+        findings = check_next_run(config, partial(check, machine=False))
     except InputError as error:
-        if has_trained(config):  # The hub or a store may be down for a moment, which must not fail the Job at once.
+        # The hub or a store may be down for a moment, which must not fail the Job at once.
+        if not isinstance(error, ChangedError) and has_trained(config):
             raise CrashError(str(error)) from error
         raise
-    for warning in findings.warnings:
+    for warning in findings.warnings + take_output(config):
         log.warning("check", warning=warning)
     if RunFolder(config.output).model.exists() and RunFolder(config.output).is_finished(
         (config := counted(config)).training.updates

@@ -7,27 +7,32 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import suppress
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
 from mopd.base.run_folder import RunFolder, to_json
+
+# `on_change: restart` moves the folder away, and the log should stay with the new run.
+REOPEN_SECONDS = 5
 
 
 def tee(output: Path, module: str, arguments: list[str]) -> int:
     path = RunFolder(output).logs / f"{socket.gethostname()}.log"
     service = module.removeprefix("mopd_").rpartition(".")[2]
 
-    @cache  # Opening is slow on a shared volume. A failure is not cached, so the next line tries again.
-    def file() -> BinaryIO:
+    # Opening is slow on a shared volume. A failure is not cached, so the next line tries again.
+    @lru_cache(maxsize=1)
+    def file(_period: int) -> BinaryIO:
         path.parent.mkdir(parents=True, exist_ok=True)
         return path.open("ab", buffering=0)
 
     def write(line: str) -> None:
         print(line, end="", flush=True)
         with suppress(OSError):  # A volume that is full or read-only is for the checks and the trainer to report.
-            file().write(line.encode())
+            file(int(time.monotonic() / REOPEN_SECONDS)).write(line.encode())
 
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", module, *arguments],

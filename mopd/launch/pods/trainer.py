@@ -9,10 +9,11 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mopd.base.errors import CrashError, Interrupted, MopdError, PeerLostError, SetbackError
+from mopd.base.errors import CrashError, InputError, Interrupted, MopdError, PeerLostError, SetbackError
 from mopd.base.logs import log
 from mopd.base.run_folder import RunFolder, read_document
 from mopd.base.system import kill_family
@@ -61,6 +62,8 @@ class Pod:
             from mopd.runs.manifest import counted  # It brings Arrow, which this process otherwise does without.
 
             self._config = await asyncio.to_thread(counted, self._config)
+        if self._index and self._config.on_change != "refuse" and self._is_finished():
+            await self._wait_if_changed()
         losses: Counter[int] = Counter()  # by the last checkpoint
         while not self._is_finished():
             try:
@@ -79,6 +82,18 @@ class Pod:
                 log.warning("starting_again", cause=str(error))
         if self._index == 0:  # The attempt that wrote the summary may have ended before its last copy did.
             await asyncio.to_thread(Mirror(self._config).finish)
+
+    async def _wait_if_changed(self) -> None:
+        """A run that has changed looks finished until pod 0 has checked the config, and moved or reopened it."""
+        from mopd.runs.identity import decide  # It brings Arrow too.
+
+        deadline = time.monotonic() + (seconds := self._config.timeouts.startup)
+        with suppress(InputError):  # Pod 0 reports it, or has just moved the folder.
+            if (await asyncio.to_thread(decide, self._config)).changes:
+                while self._is_finished():
+                    if time.monotonic() > deadline:
+                        raise CrashError(f"waited {seconds:g} s (timeouts.startup) for the checks of trainer pod 0")
+                    await asyncio.sleep(0.5)
 
     async def _attempt(self) -> None:
         gang = self._gang = await self._meet()

@@ -18,13 +18,16 @@ from mopd.base.run_folder import RunFolder, read_document, read_lines
 from mopd.config import RunConfig
 from mopd.evaluation import domain_held_out
 from mopd.reports import display
-from mopd.runs.manifest import MAY_CHANGE, meaning, read_run
+from mopd.runs.code import changed_files, digests_of
+from mopd.runs.identity import MAY_CHANGE
+from mopd.runs.manifest import meaning, read_run, stored_config
 
 # These keys give a run's location or seed, and do not define a variant. Data is compared by digest instead.
 NOT_SETTINGS = (
     "output",
     "seed",
     "mirror",
+    "on_change",
     "buffer.namespace",
     "tracking.*",
     "*.address",
@@ -35,6 +38,16 @@ NOT_SETTINGS = (
 
 # By domain and then by model (baseline, final, teacher), the reward of each prompt.
 Scores = dict[str, dict[str, list[float]]]
+
+
+@dataclass(eq=False)
+class _Code:
+    """A task's digests, which equal those of a run that recorded fewer if they agree on the rest."""
+
+    digests: Mapping[str, str]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Code) and not changed_files(self.digests, other.digests)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +67,7 @@ class Run:
 
     def settings(self) -> dict[str, str]:
         """The settings that the run used, leaving out teachers that no domain routes to."""
-        config = RunConfig.model_validate(self.manifest["config"])
+        config = stored_config(self.manifest)
         config = config.model_copy(update={"teachers": config.active_teachers})
         settings = {
             key: value if isinstance(value, str) else json.dumps(value)
@@ -83,9 +96,9 @@ class Run:
         }
 
     def data(self, split: str) -> dict[str, object]:
-        code = self.manifest.get("user_code", {}) if split != "train" else {}
-        tasks = {f"the file of {key}": digest for key, digest in code.items() if key.endswith(".task")}
-        return describe_data(self.config, self.manifest["data"], split) | tasks
+        found, code = describe_data(self.config, self.manifest["data"], split), self.manifest.get("user_code", {})
+        tasks = (key for key in found if key.endswith(".task"))
+        return found | {f"the code of {key}": _Code(digests_of(key, code)) for key in tasks}
 
     def development_score(self, update: int) -> float | None:
         found = (e["domains"].values() for e in self.summary.get("evaluations", []) if e["version"] == update)
@@ -117,7 +130,7 @@ def find_runs(folders: Sequence[Path]) -> list[Run]:
     runs = []
     for folder in folders:
         inside = sorted({*folder.glob("seed-*/manifest.json"), *folder.glob("*/seed-*/manifest.json")})
-        roots = [path.parent for path in inside]
+        roots = [path.parent for path in inside if _is_seed(path.parent)]
         begun = [
             root for root in roots if any(RunFolder(root).checkpointed_updates()) or RunFolder(root).model.exists()
         ]
@@ -160,11 +173,15 @@ def group(runs: Sequence[Run]) -> dict[str, list[Run]]:
     variants: dict[tuple[Path | None, str], list[Run]] = defaultdict(list)
     for run in runs:
         home, settings = _campaign_folder(run), run.settings()
+        settings |= {key: model["sha256"] for key, model in run.manifest.get("models", {}).items() if "sha256" in model}
         if run.config.is_auto:  # Its choices depend on the seed, so only what the user set defines the variant.
             left_open = tuple(run.manifest.get("choices", {}).get("open", ()))
             settings = {key: value for key, value in settings.items() if not key.startswith(left_open)}
         if home:  # A campaign may have been resumed with different timeouts or replicas.
             settings = {key: value for key, value in settings.items() if not _is_operational(key)}
+            recorded = [set(other.manifest.get("user_code", {})) for other in runs if _campaign_folder(other) == home]
+            for key in set.union(*recorded) - set.intersection(*recorded):  # Earlier releases recorded fewer files.
+                settings.pop(f"{key} (file)", None)
         variants[home, json.dumps(settings, sort_keys=True)].append(run)
     folders = [home or members[0].folder.root.resolve() for (home, _), members in variants.items()]
     if len(set(folders)) < len(folders):
@@ -187,4 +204,9 @@ def _is_operational(key: str) -> bool:
 
 def _campaign_folder(run: Run) -> Path | None:
     root = run.folder.root.resolve()
-    return root.parent if re.fullmatch(r"seed-\d+", root.name) else None
+    return root.parent if _is_seed(root) else None
+
+
+def _is_seed(root: Path) -> bool:
+    """A run that `on_change: restart` has moved aside, such as `seed-0.1`, is no longer part of its campaign."""
+    return bool(re.fullmatch(r"seed-\d+", root.name))

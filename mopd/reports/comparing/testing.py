@@ -17,7 +17,9 @@ from mopd.data.hints import for_teacher
 from mopd.evaluation import Evaluation, evaluate, held_out_rows
 from mopd.reports import display
 from mopd.reports.comparing.runs import Run, Scores
-from mopd.runs.provenance import describe_models, describe_user_code, refuse_changes
+from mopd.runs.code import code_changes, describe_user_code
+from mopd.runs.provenance import describe_local_models, model_changes
+from mopd.runs.run_export import export_damage
 from mopd.wire.clients.teacher import TeacherClient
 
 
@@ -35,9 +37,9 @@ class Tester:
         best = summary["best_checkpoint"]
         update = int(best.rpartition("-")[2]) if best else summary["updates"]
         data = {key: value for key, value in run.manifest["data"].items() if key.endswith(".test")}
-        code = run.manifest.get("user_code", {}) | describe_user_code(run.config)
-        tasks = {key: value for key, value in code.items() if key.startswith("domains.")}
+        tasks = {key: value for key, value in _present_code(run).items() if key.startswith("domains.")}
         stamp = {"update": update, "data": data, "tasks": tasks, "export": run.manifest.get("export")}
+        stamp |= {"scoring": run.manifest["scoring"]} if run.manifest.get("scoring") else {}
         if not (folder.test.exists() and stamp.items() <= read_document(folder.test).items()):
             display.err.print(f"Testing {folder.root} at update {update}")
             write_document(folder.test, {**stamp, "domains": self._test(run, update)})
@@ -51,7 +53,9 @@ class Tester:
         for name, domain in tested.items():
             if digest(domain.test or (), "test") != run.manifest["data"].get(key := f"domains.{name}.test"):
                 raise InputError(f"{run.folder.root}: {key} has other rows than its manifest records")
-        refuse_changes(models := run.manifest.get("models", {}), describe_models(config, models))
+        models = run.manifest.get("models", {})
+        if changes := model_changes(models, describe_local_models(config, models)):
+            raise InputError(f"{run.folder.root}: {'; '.join(changes)}; put back the files that the run was made with")
         with _exported(run, update) as model:
             source = ModelConfig(model=str(model), trust_remote_code=config.student.trust_remote_code)
             found = {"final": _rewards(_answer(config, source)), "baseline": self._once(config, config.student)}
@@ -74,6 +78,18 @@ class Tester:
         if (key := json.dumps([settings, seed, source.model_dump(), adapter, teacher])) not in self._known:
             self._known[key] = _rewards(_answer(config, source, adapter, teacher))
         return self._known[key]
+
+
+def _present_code(run: Run) -> dict[str, str]:
+    """The digests of the code that would grade now. It must be the run's, which also picked the checkpoint."""
+    recorded, now = run.manifest.get("user_code", {}), describe_user_code(run.config)
+    grading = {key: digest for key, digest in now.items() if key.startswith("domains.")}
+    if changes := code_changes(run.config, recorded, run.config, grading):
+        raise InputError(
+            f"{run.folder.root}: {'; '.join(changes)} than the run was scored with; undo the change, "
+            "or first repeat the run's command with on_change=continue"
+        )
+    return dict(recorded | now)
 
 
 def _answer(
@@ -110,6 +126,8 @@ def _exported(run: Run, update: int) -> Iterator[Path]:
     from mopd.runs.export import export, find_checkpoint
 
     if update == run.summary["updates"]:
+        if cause := export_damage(run.folder):
+            raise InputError(f"{cause}; `mopd run` with the run's config exports the model again")
         yield run.folder.model.resolve()
         return
     checkpoint, training = find_checkpoint(run.folder.checkpoint(update).resolve()), run.config.training

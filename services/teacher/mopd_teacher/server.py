@@ -22,8 +22,8 @@ from mopd.models.lora import fetch_adapter
 from mopd.models.spelling import Speller
 from mopd.models.tokenizer import Tokenizer
 from mopd.playing.answering import Answerer
-from mopd.runs.manifest import pinned
 from mopd.runs.stored_models import loadable
+from mopd.runs.watching import TeacherWatch
 from mopd.v1 import teacher_pb2 as pb
 from mopd.v1.teacher_pb2_grpc import add_TeacherServiceServicer_to_server
 from mopd.wire.rpc import together
@@ -153,11 +153,11 @@ class Bases:
 
 
 async def serve(config: RunConfig, names: Sequence[str], host: Host) -> None:
-    config = pinned(config)
     for name in names:
         if name not in config.teachers or config.teachers[name].model is None:
             raise InputError(f"--name {name}: the config has no teachers.{name}.model")
-    config = await asyncio.to_thread(loadable, config, student=False, teachers=names)
+    watch = await asyncio.to_thread(TeacherWatch, config, names)
+    config = await asyncio.to_thread(loadable, watch.config, student=False, teachers=names)
     first = config.teachers[names[0]]
     adapters = {name: adapter for name in names if (adapter := fetch_adapter(config.teachers[name]))}
     if len(adapters) not in (0, len(names)) or any(config.teachers[name].source != first.source for name in names):
@@ -173,7 +173,7 @@ async def serve(config: RunConfig, names: Sequence[str], host: Host) -> None:
     service = services[names[0]] if len(groups) == 1 else Bases(services)
     host.status = service.status
     await host.serve("TeacherService", add_TeacherServiceServicer_to_server, service)
-    await together(engine.run() for engine in engines)
+    await together([watch.run(), *(engine.run() for engine in engines)])
 
 
 async def _no_such_teacher(context: Context, teacher: str, names: Iterable[str]) -> NoReturn:

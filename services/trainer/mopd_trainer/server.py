@@ -19,7 +19,8 @@ from mopd.config.choices import with_choices
 from mopd.evaluation import merged_start
 from mopd.runs.decisions import settled
 from mopd.runs.hardware import describe_hardware
-from mopd.runs.manifest import counted, differences, write_manifest
+from mopd.runs.identity import decide
+from mopd.runs.manifest import counted, write_manifest
 from mopd.runs.mirror import Mirror
 from mopd.runs.run_export import mend_export
 from mopd.strategy import choosing
@@ -116,8 +117,11 @@ class Rank:
         refuse_overwriting(config)
         if not (folder.saved_updates() or folder.model.exists()):
             refuse_starting_again(folder)
-        if folder.manifest.exists() and folder.saved_updates() and (changes := differences(config)):
-            raise InputError(f"output: {folder.root} holds another run ({'; '.join(changes)}); choose another folder")
+        if (decision := decide(config)).moves_to:  # The other services are already using the folder.
+            raise InputError(
+                f"output: {folder.root} holds another run ({decision.reasons}); "
+                "start the run again with `mopd run` or the chart, which move that run aside"
+            )
         self._config = counted(config)
         write_manifest(self._config, describe_hardware())
 

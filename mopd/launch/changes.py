@@ -1,0 +1,49 @@
+"""Checks a config, and then does what its `on_change` says with the run in its output folder."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from mopd.base.errors import InputError
+from mopd.base.run_folder import TRAINER_LOCK, RunFolder, lock, read_document
+from mopd.config import RunConfig
+from mopd.runs.identity import decide
+from mopd.runs.manifest import add_to_manifest, reopen
+from mopd.runs.provenance import describe_local_models
+
+if TYPE_CHECKING:
+    from mopd.checks.check import Findings
+
+
+def check_next_run(config: RunConfig, check: Callable[[RunConfig], "Findings"]) -> "Findings":
+    """Checks the run that would start. One that takes another's place has none of that run's commits or choices."""
+    with suppress(InputError):  # The checks report it, after any fault that they can explain better.
+        if config.on_change == "restart" and (unused := decide(config).moves_to):
+            config = config.model_copy(update={"output": unused})
+    return check(config)
+
+
+def take_output(config: RunConfig) -> list[str]:
+    """Call it only once every check has passed. Returns messages that say what it did."""
+    folder, decision = RunFolder(config.output), decide(config)
+    if not (folder.manifest.exists() and folder.has_begun()):
+        return []
+    recorded = read_document(folder.manifest).get("models", {})
+    models = recorded if decision.moves_to else recorded | describe_local_models(config, recorded)
+    if not decision.changes and models == recorded:
+        return []
+    with lock(folder.root), lock(folder.root, TRAINER_LOCK, config.timeouts.shutdown):
+        if decision.moves_to:
+            try:
+                folder.root.rename(decision.moves_to)
+            except OSError as error:
+                raise InputError(
+                    f"output: cannot move {folder.root} to {decision.moves_to}: {error.strerror}; choose another folder"
+                ) from error
+            return [f"The earlier run differs ({decision.reasons}), and is now in {decision.moves_to}."]
+        # With the models' present places and times, an export finds them and no later process reads them again.
+        add_to_manifest(folder, models=models)
+        if not decision.changes:
+            return []
+        reopen(folder)
+    return [f"The run goes on with your changed code ({decision.reasons}), and is scored again."]
