@@ -182,6 +182,8 @@ def test_another_lambda_is_another_run(project):
 def test_a_stored_run_without_a_digest_is_compared_by_name(project):
     manifest = read_json(path := run_of(project) / "manifest.json")
     manifest["config"]["strategy"] = None
+    manifest["config"]["teachers"]["a"]["chat_template"] = "student"
+    manifest.pop("rows", None)
     path.write_text(json.dumps(manifest | {"user_code": {}}))
     edit_reward(project)
     assert check(configured(project)).notes == check(configured(project, "on_change=restart")).notes

@@ -13,7 +13,7 @@ from mopd.base.run_folder import RunFolder, damage, seal, write_document, write_
 from mopd.base.storage import filesystem
 from mopd.checks.output import refuse_starting_again
 from mopd.config.config_file import build_config
-from mopd.runs.manifest import record_checkpoint, record_setbacks, write_manifest
+from mopd.runs.manifest import add_to_manifest, record_checkpoint, write_manifest
 from mopd.runs.mirror import Mirror
 from mopd.runs.mirror_store import MirrorStore
 
@@ -76,7 +76,7 @@ def test_the_checkpoints_that_a_run_went_back_from_leave_the_mirror(tmp_path):
     run = Run(tmp_path / "run", url := f"file://{tmp_path}/mirror").begin().save(0, 20, 40)
     run.mirror.finish()
     shutil.rmtree(run.folder.checkpoint(40))
-    record_setbacks(run.folder, [{"at": 45, "to": 20}])
+    add_to_manifest(run.folder, setbacks=[{"at": 45, "to": 20}])
     run.mirror.finish()
     assert updates(url) == [0, 20]
 
