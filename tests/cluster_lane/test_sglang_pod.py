@@ -20,9 +20,9 @@ from support import write_adapter, write_model
 
 KEY = "the-admin-key"
 TEXT = '{{ fail "no" }} $(HOME) $$ `id` \'"\\ é 😀\nnext'
-# In the server's place, this records how it was started and prints its arguments.
+# In the server's place, this records how it was started and prints its arguments and the file with its key.
 RECORDER = (
-    "import json, os, sys; print(sys.argv); "
+    "import json, os, sys; print(sys.argv, open(sys.argv[-1]).read()); "
     "json.dump([sys.argv[2:], os.environ['SGLANG_WARMUP_TIMEOUT']], open(sys.argv[1], 'w'))"
 )
 
@@ -93,7 +93,7 @@ def test_sglang_starts_in_a_pod_as_it_does_under_mopd_run_and_the_key_stays_out_
     tree = run_config(model, student, {"adapter": adapter, "engine": engine}, {"replicas": 3, "engine": engine})
     pod = Pod(tree, role, tmp_path / "pod")
     logs = "".join(pod.run(name) for name in (*pod.init, "sglang"))
-    (*arguments, key), timeout = json.loads(pod.record.read_text())
+    (*arguments, flag, _), timeout = json.loads(pod.record.read_text())
 
     config = load_config(pod.config)
     served = {
@@ -103,8 +103,8 @@ def test_sglang_starts_in_a_pod_as_it_does_under_mopd_run_and_the_key_stays_out_
     assert (arguments, timeout) == pod.started_locally(config.rollout.engine, served[role], config.timeouts)
     assert arguments[-4:] == ["--max-total-tokens", "1000000", "--chat-template", TEXT]
     assert arguments[arguments.index("--max-lora-rank") + 1] == {"rollout": "4", "teacher": "8"}[role]
-    assert (key, float(timeout)) == (f"--admin-api-key={KEY}", 123)
-    assert "--admin-api-key=<redacted>" in logs and KEY not in logs
+    assert (flag, float(timeout)) == ("--config", 123) and KEY not in pod.record.read_text()
+    assert '{"admin-api-key": "<redacted>"}' in logs and KEY not in logs
     assert not any(KEY.encode() in file.read_bytes() for file in pod.folder.rglob("*") if file.is_file())
 
 

@@ -22,10 +22,11 @@ def start(folder, program):
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
 
 
-def test_the_server_gets_the_arguments_and_the_key_and_its_log_hides_the_key(tmp_path):
-    program = "print(sys.argv[1:], os.environ['A'], os.environ['B'], file=sys.stderr)"
+def test_the_server_gets_the_arguments_and_a_private_file_with_the_key_and_its_log_hides_the_key(tmp_path):
+    program = "*flags, keys = sys.argv[1:]\nprint(flags, open(keys).read(), oct(os.stat(keys).st_mode & 0o777))\n"
+    program += "print(os.environ['A'], os.environ['B'], file=sys.stderr)"
     log, _ = start(tmp_path, program).communicate(timeout=60)
-    assert log == "['--a', '$HOME; b', '--admin-api-key=<redacted>'] ours theirs\n"
+    assert log == """['--a', '$HOME; b', '--config'] {"admin-api-key": "<redacted>"} 0o600\nours theirs\n"""
 
 
 @pytest.mark.parametrize(("ending", "status"), [("sys.exit(3)", 3), ("os.kill(os.getpid(), signal.SIGKILL)", 137)])

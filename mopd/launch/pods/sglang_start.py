@@ -10,6 +10,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -20,11 +21,19 @@ def start(command: list[str]) -> int:
     """Returns the server's exit status."""
     settings = json.loads(Path(__file__).with_name(SETTINGS).read_text())
     key = os.environ[settings["admin_key_env"]]
+    # The key goes in a private file, since anyone who can list the node's processes can read a command line.
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml", dir=Path(__file__).parent) as keys:
+        json.dump({"admin-api-key": key}, keys)
+        keys.flush()
+        return _supervise([*command, *settings["arguments"], "--config", keys.name], settings["environment"], key)
+
+
+def _supervise(command: list[str], environment: dict[str, str], key: str) -> int:
     server = subprocess.Popen(
-        [*command, *settings["arguments"], f"--admin-api-key={key}"],
+        command,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env={**settings["environment"], **os.environ},
+        env={**environment, **os.environ},
     )
     signal.signal(signal.SIGTERM, lambda *_: server.terminate())
 
