@@ -1,5 +1,6 @@
 """Gives each lease to the sampler of its phase of the run, under the settings that the trainer has chosen."""
 
+import asyncio
 import json
 from collections.abc import Mapping, Sequence
 
@@ -9,6 +10,7 @@ from mopd.config.choices import with_choices
 from mopd.data import Row
 from mopd.engines import Engine
 from mopd.models.tokenizer import Tokenizer
+from mopd.runs.watching import ReplicaWatch
 from mopd.scorers import connect_scorers
 from mopd.v1.buffer_pb2 import Lease
 from mopd_rollout.sampler import Sampler
@@ -22,9 +24,12 @@ class Phases:
         """`config` is the user's, with nothing filled in. Call `adopt` before the first lease."""
         self._config, self._engine, self._tokenizer, self._rows = config, engine, tokenizer, rows
         self._settings: str | None = None
+        self._watch = ReplicaWatch(config)
 
     async def adopt(self, settings: str) -> None:
         """Takes the settings with which the trainer opened the run. It waits for the teachers."""
+        if self._settings is not None:  # The first call comes before any trainer has opened the run.
+            await asyncio.to_thread(self._watch.check)
         if settings == self._settings:
             return
         config = with_choices(self._config, json.loads(settings or "{}"))

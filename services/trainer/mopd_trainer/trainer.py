@@ -18,6 +18,7 @@ from mopd.evaluation import held_out_rows
 from mopd.models.replies import held_out_replies
 from mopd.runs.mirror import Mirror
 from mopd.runs.run_export import write_export
+from mopd.runs.watching import ModelWatch
 from mopd.runs.weights import Snapshot
 from mopd.v1.buffer_pb2 import Progress
 from mopd.wire.packed_samples import unpack_group
@@ -57,6 +58,7 @@ class Trainer:
         """`config` has the `choices` filled in."""
         self._mirror = mirror
         self.config, self._ranks, self._background, self._stop = config, ranks, background, stop
+        self._models = ModelWatch(config) if ranks.leads else None
         self._student = Student(config, ranks)
         self._learner = Learner(config, self._student, ranks, stop)
         self._checkpoints = Checkpoints(config, self._learner, ranks)
@@ -108,6 +110,7 @@ class Trainer:
             return Batch([unpack_group(payload, folder) for payload in payloads], Progress.FromString(progress))
 
     def learn(self, update: int, batch: Batch) -> None:
+        self._check_models()
         try:
             with self.record.timing("train"):
                 step = self._learner.step(update, batch.groups)
@@ -144,6 +147,7 @@ class Trainer:
             with self.record.timing("evaluate"):
                 losses = self._learner.mean_losses(self._replies)
                 self._lead(lambda: self._evaluate(losses))
+            self._check_models()
             self.record.evaluated()
 
     def checkpoint(self) -> None:
@@ -163,7 +167,11 @@ class Trainer:
         with self.record.timing("export"):
             if self.config.needs_rollout:
                 self._lead(lambda: self._link.flush())  # The last announcement completes the ledger.
+            self._check_models()
             self._ranks.lead(self._export)
+
+    def _check_models(self) -> None:
+        self._ranks.lead(lambda: self._models.check() if self._models else None)
 
     def _go_back(self, update: int, cause: str | None) -> None:
         """`cause` says how the run has diverged, if it has. Only rank 0's counts."""
