@@ -16,6 +16,7 @@ from mopd.engines import Engine
 from mopd.models.tokenizer import Tokenizer
 from mopd.runs.decisions import ROWS, name_rows, stored_divisions
 from mopd.runs.manifest import pinned
+from mopd.runs.watching import ReplicaWatch
 from mopd.scorers import connect_scorers
 from mopd.v1.buffer_pb2 import Lease
 from mopd_rollout.sampler import Sampler
@@ -29,9 +30,12 @@ class Phases:
         """`config` is the user's, with nothing filled in, and `rows` are undivided. Call `adopt` before any lease."""
         self._config, self._engine, self._tokenizer, self._stored = config, engine, tokenizer, rows
         self._settings: str | None = None
+        self._watch = ReplicaWatch(config)
 
     async def adopt(self, settings: str) -> None:
         """Takes the settings with which the trainer opened the run. It waits for the teachers."""
+        if self._settings is not None:  # The first call comes before any trainer has opened the run.
+            await asyncio.to_thread(self._watch.check)
         if settings == self._settings:
             return
         chosen = json.loads(settings or "{}")
