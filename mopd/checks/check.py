@@ -28,6 +28,7 @@ from mopd.models.packing import check_split
 from mopd.models.tokenizer import Tokenizer, TooLongError
 from mopd.models.weight_files import refuse_false_tie
 from mopd.playing.toolbox import toolbox
+from mopd.runs.dividing import Divided
 from mopd.runs.manifest import pinned
 from mopd.runs.mirror import Mirror
 from mopd.runs.plan import plan_run
@@ -56,14 +57,12 @@ def check(config: RunConfig, hardware: Hardware | None = None, machine: bool = T
     given, plan, epochs = pinned(config), plan_run(config), config.training.epochs
     data, warnings = survey_data(plan.config, plan.rows, Frames(plan.config))
     release_memory()
-    counts = {name: len(data[name, "train"].rows) for name in config.trained_domains}
+    counts = Divided(plan.config, plan.rows).epoch
     config = with_updates(plan.config, counts)
     findings = Findings(warnings=[*(fix.describe() for fix in plan.fixes), *plan.warnings, *warnings])
     if epochs:
         findings.notes.append(f"training.epochs: {epochs:g} is {config.training.updates:,} updates")
-    check_output(
-        given.model_copy(update={"training": with_updates(given, counts).training}), findings.notes, findings.warnings
-    )
+    check_output(with_updates(given, counts), findings.notes, findings.warnings)
     if not RunFolder(config.output).has_begun():
         choices = choose_unmeasured(replace(plan, config=config))
         findings.notes += [choice.describe() for choice in [*plan.choices, *choices]]

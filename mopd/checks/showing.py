@@ -12,7 +12,7 @@ from mopd.data.hints import hinted
 from mopd.models.compatibility import reads_own_template
 from mopd.models.tokenizer import Tokenizer
 from mopd.playing.referee import try_task
-from mopd.runs.manifest import pinned
+from mopd.runs.plan import planned
 from mopd.runs.stored_models import described
 from mopd.tasks import TASKS
 
@@ -20,7 +20,7 @@ OPEN, CLOSE = "⟦", "⟧"
 
 
 def show_rows(config: RunConfig, count: int) -> Iterator[Text]:
-    config = described(pinned(config))
+    config = described(planned(config))
     tokenizer = Tokenizer(config.student, config.sampling)
     yield Text(f"\nThe model reads each row as follows. What is between {OPEN} and {CLOSE} is trained.")
     for name, domain in config.domains.items():

@@ -8,7 +8,7 @@ import typer
 
 from mopd import api
 from mopd.base.errors import InputError, Interrupted
-from mopd.base.run_folder import check_writable
+from mopd.base.run_folder import MODEL_FILES, check_writable
 from mopd.cli.arguments import ConfigPath, Dtype, Overrides, Split
 from mopd.config.config_file import anchor_model, load_config
 from mopd.reports import display
@@ -73,10 +73,14 @@ def export(
 ) -> None:
     """Write a checkpoint as Hugging Face files, on a CPU. LoRA is merged, and also kept in DEST/adapter."""
     _refuse_to_overwrite(dest)
+    from mopd.reports.export_notes import card_notes
     from mopd.runs import export as exporting
 
     found = exporting.find_best(checkpoint) if best else exporting.find_checkpoint(checkpoint)
-    exporting.export(found, dest.resolve(), dest.resolve() / "adapter", dtype.value, trust_remote_code)
+    notes, path = card_notes(found, best), found / MODEL_FILES / exporting.CARD
+    card = notes and (path.read_text("utf-8") if path.exists() else "") + notes
+    exporting.export(found, dest.resolve(), dest.resolve() / "adapter", dtype.value, trust_remote_code, card)
+    display.out.print(notes, end="")
     display.out.print(f"Wrote {dest} from {found}")
 
 

@@ -72,7 +72,7 @@ def read_rows(
 
 
 def with_updates(config: RunConfig, rows: Mapping[str, int] | None = None) -> RunConfig:
-    """Converts `training.epochs` to `training.updates`. Pass each domain's row count in `rows` to save reading them."""
+    """Converts `training.epochs` to `training.updates`. `rows` has the length of each domain's epoch."""
     if not config.training.epochs:
         return config
     updates = 1

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from mopd.base.errors import InputError, blaming
+from mopd.base.errors import InputError
 from mopd.base.order import PromptOrder, derive_seed
 from mopd.base.run_folder import check_writable, lock, read_document, scratch_path, to_json, write_document
 from mopd.base.terminal import progress_bar
@@ -34,7 +34,9 @@ from mopd.models.tokenizer import Tokenizer
 from mopd.playing.answering import Answerer
 from mopd.playing.referee import try_task
 from mopd.playing.toolbox import has_invalid_call
-from mopd.runs.manifest import data_digests, meaning, pinned
+from mopd.runs.dividing import divide_rows
+from mopd.runs.manifest import data_digests, meaning
+from mopd.runs.plan import planned
 from mopd.runs.provenance import Source, sources_of
 from mopd.v1.generation_pb2 import Answer
 from mopd.wire.clients.teacher import TeacherClient
@@ -65,13 +67,13 @@ def generate(config: RunConfig, job: Job, out: Path) -> dict[str, Counter[str]]:
 
     Finished parts are kept in a hidden folder beside `out`, so the same call resumes after an interruption.
     """
-    config = _checked(pinned(config), job, out)
-    rows = {name: _rows(config, name) for name in config.trained_domains}
+    config = _checked(config, job, out)
+    rows = {name: domain_rows(config, name) for name in config.trained_domains}
     for name, domain in config.trained_domains.items():
         if domain.hint and not job.model and try_task(config, name, rows[name][0]):
             raise InputError(f"domains.{name}.hint: an environment could show it in the rows; set it to null here")
     # By domain, the teacher that answers, or "" for the job's model.
-    answerers = {name: "" if job.model else domain.teacher or name for name, domain in config.trained_domains.items()}
+    answerers = {name: "" if job.model else config.teacher_of(name) for name in config.trained_domains}
     with lock(scratch := scratch_path(out)):
         teachers = sorted(set(answerers.values()) - {""})
         claim_parts(scratch, config, _settings(config, job, teachers), _models(config, job, teachers))
@@ -96,7 +98,7 @@ def generate(config: RunConfig, job: Job, out: Path) -> dict[str, Counter[str]]:
 
 
 def _checked(config: RunConfig, job: Job, out: Path) -> RunConfig:
-    """The config, with the job's sampling settings as those of its evaluation."""
+    """The planned config, with the job's sampling settings as those of its evaluation."""
     if out.suffix != ".jsonl":
         raise InputError(f"--out: the rows are JSON Lines, so end the name of {out} with .jsonl")
     _refuse_to_overwrite(out)
@@ -106,22 +108,18 @@ def _checked(config: RunConfig, job: Job, out: Path) -> RunConfig:
     for name, domain in config.trained_domains.items():
         if job.min_reward is not None and not domain.task:
             raise InputError(f"domains.{name}.task: --min-reward needs a task that scores the answers")
-        if not job.model and (domain.teacher or name) not in config.teachers:
+        if not job.model and config.teacher_of(name) not in config.teachers:
             raise InputError(f"domains.{name}.teacher: --teachers needs a teacher for this domain; or give --model")
     temperature = config.sampling.temperature if job.temperature is None else job.temperature
     if job.samples > 1 and not temperature:
         raise InputError("greedy answers are all the same, so with --samples above 1 set a --temperature above 0")
+    config = planned(config, partial(divide_rows, holds_out=False))
     return config.model_copy(update={"evaluation": EvaluationConfig(temperature=temperature, samples=job.samples)})
 
 
 def _refuse_to_overwrite(out: Path) -> None:
     if out.exists() or out.is_symlink():
         raise InputError(f"{out} exists already; remove it, or choose another --out")
-
-
-def _rows(config: RunConfig, domain: str) -> Sequence[Row]:
-    with blaming(f"domains.{domain}.train"):
-        return domain_rows(config, domain)
 
 
 def _models(config: RunConfig, job: Job, teachers: Iterable[str]) -> Iterator[Source]:

@@ -28,6 +28,7 @@ from mopd.models.replies import held_out_replies
 from mopd.models.tokenizer import Tokenizer
 from mopd.playing.answering import Answerer
 from mopd.playing.referee import try_task
+from mopd.runs.dividing import divide_rows, scored_rows
 from mopd.runs.lineage import Lineage
 from mopd.runs.plan import planned
 from mopd.runs.stored_models import described
@@ -46,7 +47,8 @@ def score_model(
     pass@k, the counts of overlong and seen rows, and under `sft` the loss. `in_process` uses the torch engine
     whatever the config says, as does `kl`, since no server returns the whole vocabulary.
     """
-    config = planned(config)
+    holds_out = split == "eval" and any(d.holdout or config.may_hold_out(name) for name, d in config.domains.items())
+    config = planned(config, divide_rows if holds_out else scored_rows)
     held_out = {name: domain_held_out(config, name, split) for name, d in config.domains.items() if d.has(split)}
     if not (rows := {name: part for name, (part, _) in held_out.items()}):
         raise InputError(f"no domain of the config has `{split}` rows")

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from mopd.base.run_folder import RunFolder, readable_lines
+from mopd.base.run_folder import RunFolder, read_document, readable_lines, write_document
 from mopd.evaluation.estimates import paired_interval
 
 Scores = Mapping[str, Mapping[str, Any]]  # the summary's `eval`
@@ -74,6 +75,16 @@ def judge(folder: RunFolder, scores: Scores, has_base: bool, is_merge: bool) -> 
         "No two held-out rows have a figure from both before and after training. To get one, give a domain a `task` "
         "and more `eval` rows, and score student.model and the run with `mopd eval`."
     )
+
+
+def recall(folder: RunFolder) -> dict[str, Any]:
+    """A finished run's verdict. If its release gave none, one is added to its summary now."""
+    if "verdict" not in (summary := folder.read_summary()):
+        merge = read_document(folder.manifest).get("merge", {})
+        summary["verdict"] = judge(folder, summary["eval"], bool(merge.get("base")), bool(merge))
+        with suppress(OSError):  # The folder may be read-only.
+            write_document(folder.summary, summary)
+    return dict(summary["verdict"])
 
 
 def _by_row(path: Path, key: str) -> dict[str, dict[tuple[int, str], float]]:

@@ -23,6 +23,7 @@ from mopd.runs.lineage import Lineage
 
 # mopd holds out a fifth of a domain's different prompts by itself, within these bounds.
 HELD_OUT_SHARE, FEWEST_HELD_OUT, MOST_HELD_OUT = 0.2, 20, 200
+SPLITS = ("train", "eval", "test")
 DECIDE_THE_ROWS = {"filter", "fields", "prompt_template", "holdout", "holdout_seed"}
 
 Rows = dict[tuple[str, str], Sequence[Row]]  # by domain and split
@@ -35,9 +36,20 @@ class Divided:
     choices: list[Choice] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def epoch(self) -> dict[str, int]:
+        """The rows in one epoch of each trained domain. Those that are left out count, as overlong rows do."""
+        divisions = self.config.divisions
+        return {
+            name: len(self.rows[name, "train"]) + len(divisions[name].left_out) for name in self.config.trained_domains
+        }
+
 
 def divide_rows(config: RunConfig, holds_out: bool = True) -> Divided:
-    """Takes a settled config. A run that has begun keeps its division. Without `holds_out`, no `holdout` is chosen."""
+    """Takes a settled and pinned config. A run that has begun keeps its division.
+
+    Without `holds_out`, no `holdout` is chosen.
+    """
     folder = RunFolder(config.output)
     manifest = read_if_whole(folder.manifest) if folder.has_begun() else {}
     rows = {key: rows for name in config.domains for key, rows in _read(config, name).items()}
@@ -89,15 +101,24 @@ def divide_rows(config: RunConfig, holds_out: bool = True) -> Divided:
     return _divided(config, rows, divisions, choices, warnings)
 
 
+def scored_rows(config: RunConfig) -> Divided:
+    """For a command that only scores `eval` or `test` files. It does without the training data."""
+    rows = {key: rows for name in config.domains for key, rows in _read(config, name, SPLITS[1:]).items()}
+    filters = choose_filters(config, {name: part for (name, _), part in rows.items() if config.domains[name].train})
+    config = with_choices(config, settings_of(filters.values()))
+    for name in filters:
+        rows |= _read(config, name, SPLITS[1:])
+    return Divided(config, rows)
+
+
 def describe_rows(config: RunConfig) -> dict[str, Any]:
     """The manifest's `rows`."""
     return {"of": _digest_inputs(config), "domains": {name: asdict(d) for name, d in config.divisions.items()}}
 
 
-def _read(config: RunConfig, name: str) -> Rows:
+def _read(config: RunConfig, name: str, splits: Sequence[str] = SPLITS) -> Rows:
     domain = config.domains[name]
-    splits = (split for split in ("train", "eval", "test") if getattr(domain, split))
-    return {(name, split): stored_rows(name, domain, split) for split in splits}
+    return {(name, split): stored_rows(name, domain, split) for split in splits if getattr(domain, split)}
 
 
 def _choose_size(name: str, marks: Marks) -> Choice:
@@ -135,7 +156,7 @@ def _divided(
     for name, domain in config.trained_domains.items():
         rows[name, "train"], held_out = divide(rows[name, "train"], divisions[name])
         rows |= {(name, "eval"): held_out} if domain.holdout else {}
-    in_order = ((name, split) for name in config.domains for split in ("train", "eval", "test"))
+    in_order = ((name, split) for name in config.domains for split in SPLITS)
     ordered = {key: rows[key] for key in in_order if key in rows}
     return Divided(config.decided(config.given, divisions), ordered, list(choices), list(warnings))
 

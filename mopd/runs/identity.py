@@ -184,4 +184,6 @@ def _may_change(key: str, old: object, new: object, has_old_defaults: bool) -> b
         return False
     if fnmatchcase(key, "teachers.*.chat_template"):  # Earlier releases stored their default, which was `student`.
         return has_old_defaults and (old, new) == ("student", None)
+    if fnmatchcase(key, "domains.*.apply_chat_template"):  # They templated a prompt twice, which is now refused.
+        return has_old_defaults and not new
     return any(fnmatchcase(key, pattern) for pattern in MAY_CHANGE)

@@ -19,6 +19,7 @@ from mopd.data.files import digest
 from mopd.data.pins import describe_datasets, pin_datasets
 from mopd.runs.code import code_changes, describe_user_code, without_folder
 from mopd.runs.decisions import settled
+from mopd.runs.dividing import divide_rows
 from mopd.runs.provenance import describe_files, describe_local_models, describe_models, describe_software, pin
 from mopd.runs.relocation import relocate
 
@@ -136,7 +137,9 @@ def record_test_data(config: RunConfig) -> None:
 
 def counted(config: RunConfig) -> RunConfig:
     """Returns the config with `training.epochs` converted to updates, using the data that the run began with."""
-    return config.model_copy(update={"training": with_updates(pinned(config)).training})
+    if not config.training.epochs:
+        return config
+    return with_updates(config, divide_rows(pinned(settled(config))).epoch)
 
 
 def pinned(config: RunConfig) -> RunConfig:

@@ -1,5 +1,6 @@
 """What can be decided about a run from its files alone: who trains on which rows, and limits that fit the labels."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
@@ -11,7 +12,7 @@ from mopd.config.choices import Choice, is_open, settings_of, with_choices
 from mopd.models.label_lengths import limit_for, longest_label, shortest_label
 from mopd.models.tokenizer import Tokenizer
 from mopd.runs.decisions import is_from_before_plans, settled
-from mopd.runs.dividing import Rows, divide_rows
+from mopd.runs.dividing import Divided, Rows, divide_rows
 from mopd.runs.fixes import Fix, list_fixes
 from mopd.runs.manifest import pinned
 from mopd.runs.stored_models import described
@@ -30,10 +31,10 @@ class Plan:
     fixes: list[Fix]  # what changes for a run that was begun before plans
 
 
-def plan_run(config: RunConfig, holds_out: bool = True) -> Plan:
+def plan_run(config: RunConfig, divide: Callable[[RunConfig], Divided] = divide_rows) -> Plan:
     config, folder = settled(config), RunFolder(config.output)
     manifest = read_if_whole(folder.manifest) if folder.has_begun() else {}
-    divided = divide_rows(pinned(config.decided(config.given, {})), holds_out)
+    divided = divide(pinned(config.decided(config.given, {})))
     config, rows, warnings = divided.config, divided.rows, list(divided.warnings)
     labels, limits = {}, []
     if names := [name for name in config.domains if _is_graded_by_label(config, name)]:
@@ -54,9 +55,9 @@ def plan_run(config: RunConfig, holds_out: bool = True) -> Plan:
     return Plan(with_choices(config, settings_of(limits)), rows, labels, [*divided.choices, *limits], warnings, fixes)
 
 
-def planned(config: RunConfig, holds_out: bool = True) -> RunConfig:
+def planned(config: RunConfig, divide: Callable[[RunConfig], Divided] = divide_rows) -> RunConfig:
     """The config as its run reads it, for a command that does not train."""
-    return config if config.divisions else plan_run(config, holds_out).config
+    return config if config.divisions else plan_run(config, divide).config
 
 
 def _is_graded_by_label(config: RunConfig, name: str) -> bool:

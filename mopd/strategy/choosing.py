@@ -82,7 +82,6 @@ def _choose(plan: Plan) -> None:
 
 def _record(config: RunConfig, choices: dict[str, Any], **more: Any) -> None:
     settings, rows = public_settings(config), describe_rows(config)
-    settings["strategy"] = "auto" if config.is_auto else "manual"
     add_to_manifest(RunFolder(config.output), config=settings, choices=choices, rows=rows, **more)
 
 

@@ -17,6 +17,7 @@ import grpc
 from mopd.base.errors import InputError, Interrupted, MopdError
 from mopd.base.run_folder import TRAINER_LOCK, RunFolder, lock, read_document, write_document
 from mopd.config import RunConfig
+from mopd.evaluation.verdict import not_measured
 from mopd.launch.local.layout import HOST, lay_out
 from mopd.launch.local.nursery import Nursery
 from mopd.launch.local.processes import Process
@@ -121,7 +122,7 @@ def _record_end(config: RunConfig, error: MopdError) -> None:
         if not folder.manifest.exists():
             write_manifest(config)
         blank = {"updates": 0, "eval": {}, "ledger": {"issued": 0, "trained": 0, "pending": 0, "dropped": {}}}
-        summary = folder.read_summary() or blank
+        summary = folder.read_summary() or blank | {"verdict": not_measured("The run ended before it trained.")}
         status = "interrupted" if isinstance(error, Interrupted) else "failed"
         write_document(folder.summary, {**summary, "status": status, "cause": str(error).splitlines()[0]})
         try_report(folder.root)

@@ -8,6 +8,7 @@ from typing import Any
 from mopd.base.run_folder import RunFolder, read_document
 from mopd.checks.distance import describe_distances
 from mopd.config import RunConfig
+from mopd.evaluation.verdict import recall
 from mopd.launch.local.isolated import call_isolated
 from mopd.launch.local.launcher import launch
 from mopd.launch.local.layout import nursery_environment
@@ -53,8 +54,9 @@ def _run(config: RunConfig, title: str, nursery: Nursery, reporter: Reporter) ->
         reporter.note(f"{title}: already finished in {folder.root}; raise training.updates to go on.")
         for warning in call_isolated("export", mend_export, settled(config), nursery=nursery):
             reporter.warn(f"{warning}.")
+        verdict = recall(folder)
         Mirror(config).finish()
-        return read_document(folder.summary)
+        return read_document(folder.summary) | {"verdict": verdict}
     # The checks have read the checkpoints, and named any that is damaged.
     saved = [n for n in folder.saved_updates() if not any(w.startswith(f"{folder.checkpoint(n)} ") for w in warnings)]
     if saved:
@@ -64,7 +66,7 @@ def _run(config: RunConfig, title: str, nursery: Nursery, reporter: Reporter) ->
         reporter.note(f"{title}: starting from a merge of {', '.join(config.merged_teachers)}{choosing}.")
     elif folder.metrics.exists() and folder.metrics.stat().st_size and not config.mirror:
         reporter.note(f"{title}: the run in {folder.root} never reached a checkpoint, so it starts from update 0.")
-    elif config.is_auto:
+    elif config.is_auto and config.distils:
         reporter.note(f"{title}: measuring the student against its teachers, to choose its settings.")
     told, warned, noted = False, set[str](), set[str]()
 
@@ -90,7 +92,8 @@ def _run(config: RunConfig, title: str, nursery: Nursery, reporter: Reporter) ->
         advance(status.update, display.describe_status(status))
 
     with reporter.progress_bar(title, config.training.updates) as advance:
-        summary = launch(config, gpus, show, nursery, reporter)
+        manual = {} if settled(config).is_auto else {"strategy": "manual"}  # Such a run may need fewer services.
+        summary = launch(config.model_copy(update=manual), gpus, show, nursery, reporter)
         note_choices(summary.get("choices", []))
         tell(summary["teacher_kl"])
         advance(summary["updates"], "done")

@@ -22,7 +22,7 @@ from mopd.launch.pods.blame import blame
 from mopd.launch.pods.gang import Gang
 from mopd.launch.torchrun import SHUTDOWN_VARIABLE
 from mopd.runs.mirror import Mirror
-from mopd.wire.process import CAUSE_VARIABLE, argument_parser, run_service
+from mopd.wire.process import CAUSE_VARIABLE, LAST_WORDS, argument_parser, run_service
 
 TORCHRUN_PORT = 29500
 # A lost peer spends no retry, so pods that can never reach each other would otherwise start again without end.
@@ -51,7 +51,9 @@ class Pod:
             await self._stop_child()
             raise stopped from None
         if self._index == 0:
-            summary = read_document(self._folder.summary)
+            from mopd.evaluation.verdict import recall  # It brings Arrow, which this process has done without so far.
+
+            summary, LAST_WORDS["verdict"] = read_document(self._folder.summary), recall(self._folder)["text"]
             log.info("finished", updates=summary["updates"], eval=summary["eval"], model=str(self._folder.model))
 
     async def _work(self) -> None:

@@ -10,9 +10,10 @@ import numpy as np
 from mopd.base.errors import InputError
 from mopd.base.run_folder import read_lines
 from mopd.evaluation import Split
+from mopd.evaluation.verdict import MOST_FAILED, caveats
 from mopd.reports.comparing.runs import Run, Scores, group, short_names
 from mopd.reports.comparing.statistics import Rewards, analyse
-from mopd.reports.comparing.testing import Tester
+from mopd.reports.comparing.testing import Tester, describe_seen
 
 Variants = Mapping[str, list[Run]]
 
@@ -28,6 +29,7 @@ def compare(runs: Sequence[Run], split: Split = "eval", any_training_data: bool 
     updates, scores = {run: update for run, (update, _) in found.items()}, {run: s for run, (_, s) in found.items()}
     if lacking := [run for run in runs if scores[run].keys() != scores[runs[0]].keys()]:
         raise InputError(f"{lacking[0].folder.root} and {runs[0].folder.root} have not evaluated the same domains")
+    notes = _leave_out_failures(scores)
     rewards = {domain: _rewards(variants, scores, domain) for domain in scores[runs[0]]}
     figures, pairs = analyse(rewards) if rewards else ({}, [])
     picks = {name: _mean(run.development_score(updates[run]) for run in members) for name, members in variants.items()}
@@ -48,7 +50,7 @@ def compare(runs: Sequence[Run], split: Split = "eval", any_training_data: bool 
             for name, members in variants.items()
             for run in members
         ],
-        "notes": _notes(variants, scores, split, best),
+        "notes": _notes(variants, scores, split, best) + notes,
     }
 
 
@@ -61,6 +63,26 @@ def check_same_data(data: Mapping[str, Mapping[str, object]], split: str) -> Non
                 "pass --any-training-data if that is intended" if split == "train" else "their scores cannot be paired"
             )
             raise InputError(f"{first} and {name} have different data ({key}); {cure}")
+
+
+def _leave_out_failures(scores: Mapping[Run, Scores]) -> list[str]:
+    """Keeps only the prompts on which every model was scored, so that they stay paired. Returns notes."""
+    notes = []
+    for domain in next(iter(scores.values())):
+        for run, found in scores.items():
+            for model, rewards in found[domain].items():
+                if rewards.count(None) > MOST_FAILED * len(rewards):
+                    raise InputError(
+                        f"{run.folder.root}: the task of {domain} failed on {rewards.count(None):,} of "
+                        f"{len(rewards):,} prompts for the {model} model, and a comparison allows {MOST_FAILED:.0%}; "
+                        "`mopd eval` shows the first error"
+                    )
+        every = [rewards for found in scores.values() for rewards in found[domain].values()]
+        if failed := {place for rewards in every for place, reward in enumerate(rewards) if reward is None}:
+            notes.append(f"The task failed on {len(failed):,} prompts of {domain}, which are left out for every model.")
+            for rewards in every:
+                rewards[:] = [reward for place, reward in enumerate(rewards) if place not in failed]
+    return notes
 
 
 def _rewards(variants: Variants, scores: Mapping[Run, Scores], domain: str) -> Rewards:
@@ -143,6 +165,9 @@ def _notes(variants: Variants, scores: Mapping[Run, Scores], split: Split, best:
         return [*notes, "There are no scores, which need a domain with an `eval` file and a `task`."]
     if split == "test":
         notes.append("Each run's checkpoint was picked on the development split.")
+        notes += dict.fromkeys(note for run in runs for note in describe_seen(run))
+    else:
+        notes += dict.fromkeys(note for run in runs for note in caveats(run.summary["eval"]))
     if best and len(variants) > 1:
         notes.append(f"On the development split, {best} has the highest mean.")
     if any(len({run.teacher(domain) for run in runs}) > 1 for domain in scores[runs[0]]):

@@ -19,6 +19,7 @@ from mopd.config import RunConfig
 from mopd.evaluation import domain_held_out
 from mopd.reports import display
 from mopd.runs.code import changed_files, digests_of
+from mopd.runs.decisions import is_from_before_plans, stored_divisions
 from mopd.runs.identity import MAY_CHANGE
 from mopd.runs.manifest import meaning, read_run, stored_config
 
@@ -36,8 +37,8 @@ NOT_SETTINGS = (
     "*.test",
 )
 
-# By domain and then by model (baseline, final, teacher), the reward of each prompt.
-Scores = dict[str, dict[str, list[float]]]
+# By domain and then by model (baseline, final, teacher), the reward of each prompt. It is None if the task failed.
+Scores = dict[str, dict[str, list[Any]]]
 
 
 @dataclass(eq=False)
@@ -63,7 +64,7 @@ class Run:
         summary = read_document(RunFolder(root).summary)
         if not summary["updates"]:
             raise InputError(f"{root} has made no update, so there is nothing to compare")
-        return cls(RunFolder(root), manifest, config, summary)
+        return cls(RunFolder(root), manifest, config.decided(config, stored_divisions(manifest)), summary)
 
     def settings(self) -> dict[str, str]:
         """The settings that the run used, leaving out teachers that no domain routes to."""
@@ -97,6 +98,11 @@ class Run:
 
     def data(self, split: str) -> dict[str, object]:
         found, code = describe_data(self.config, self.manifest["data"], split), self.manifest.get("user_code", {})
+        for name, division in stored_divisions(self.manifest).items() if split == "eval" else ():
+            found |= {f"the held-out rows of {name}": list(division.held_out)} if division.is_steered else {}
+        if split == "eval" and self.config.evaluation.max_prompts and is_from_before_plans(self.manifest):
+            has_files = any(domain.eval for domain in self.config.domains.values())
+            found |= {"the rows that evaluation.max_prompts took": "the first"} if has_files else {}
         tasks = (key for key in found if key.endswith(".task"))
         return found | {f"the code of {key}": _Code(digests_of(key, code)) for key in tasks}
 
@@ -111,14 +117,16 @@ class Run:
             return self.summary["updates"], {}
         first, last = (evaluations[index]["version"] for index in (0, -1))
         files = {"baseline": f"version-{first:06d}", "final": f"version-{last:06d}", "teacher": "teachers"}
-        if self.manifest.get("merge", {}).get("base"):
+        if self.manifest.get("merge", {}).get("base") or self.manifest.get("baseline", {}).get("domains"):
             files["baseline"] = "base"
         scores: Scores = defaultdict(lambda: defaultdict(list))
         for model, name in files.items():
             if model != "teacher" or any(s["teacher"] is not None for s in self.summary["eval"].values()):
-                answers = (a for a in read_lines(self.folder.samples / f"{name}.jsonl") if a["reward"] is not None)
+                lines = read_lines(self.folder.samples / f"{name}.jsonl")
+                answers = (line for line in lines if line["reward"] is not None or "error" in line)
                 for (domain, _), same in groupby(answers, key=lambda answer: (answer["domain"], answer["row"])):
-                    scores[domain][model].append(fmean(answer["reward"] for answer in same))
+                    rewards = [answer["reward"] for answer in same if answer["reward"] is not None]
+                    scores[domain][model].append(fmean(rewards) if rewards else None)
         for domain, figures in self.summary["eval"].items():
             if any(figures[model] is not None and len(scores[domain][model]) != figures["prompts"] for model in files):
                 raise InputError(f"{self.folder.samples} does not have all {figures['prompts']} answers of {domain}")

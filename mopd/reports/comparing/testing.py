@@ -14,10 +14,12 @@ from mopd.config import ModelConfig, RunConfig
 from mopd.data import Row
 from mopd.data.files import digest
 from mopd.data.hints import for_teacher
+from mopd.data.marks import Marks
 from mopd.evaluation import Evaluation, evaluate, held_out_rows
 from mopd.reports import display
 from mopd.reports.comparing.runs import Run, Scores
 from mopd.runs.code import code_changes, describe_user_code
+from mopd.runs.lineage import Lineage
 from mopd.runs.provenance import describe_local_models, model_changes
 from mopd.runs.run_export import export_damage
 from mopd.wire.clients.teacher import TeacherClient
@@ -27,7 +29,7 @@ class Tester:
     """Scores runs on the test split. A base model or a teacher that several runs share is scored only once."""
 
     def __init__(self) -> None:
-        self._known: dict[str, dict[str, list[float]]] = {}
+        self._known: dict[str, dict[str, list[float | None]]] = {}
 
     def scores(self, run: Run) -> tuple[int, Scores]:
         """The update that was picked, and its rewards. They are kept in the run's `test.json`."""
@@ -40,9 +42,12 @@ class Tester:
         tasks = {key: value for key, value in _present_code(run).items() if key.startswith("domains.")}
         stamp = {"update": update, "data": data, "tasks": tasks, "export": run.manifest.get("export")}
         stamp |= {"scoring": run.manifest["scoring"]} if run.manifest.get("scoring") else {}
-        if not (folder.test.exists() and stamp.items() <= read_document(folder.test).items()):
+        stamp |= {"sampled": True} if run.config.evaluation.max_prompts else {}
+        kept = read_document(folder.test) if folder.test.exists() else {}
+        has_failures = any(None in part for models in kept.get("domains", {}).values() for part in models.values())
+        if has_failures or not stamp.items() <= kept.items():
             display.err.print(f"Testing {folder.root} at update {update}")
-            write_document(folder.test, {**stamp, "domains": self._test(run, update)})
+            write_document(folder.test, {**stamp, "domains": self._test(run, update), "seen": _count_seen(run)})
         return update, read_document(folder.test)["domains"]
 
     def _test(self, run: Run, update: int) -> Scores:
@@ -72,12 +77,33 @@ class Tester:
 
     def _once(
         self, config: RunConfig, source: ModelConfig, adapter: str | None = None, teacher: str = ""
-    ) -> dict[str, list[float]]:
+    ) -> dict[str, list[float | None]]:
         settings = config.model_dump(mode="json", include={"domains", "sampling", "evaluation", "rollout", "teachers"})
         seed = config.seed if config.evaluation.temperature else None
         if (key := json.dumps([settings, seed, source.model_dump(), adapter, teacher])) not in self._known:
             self._known[key] = _rewards(_answer(config, source, adapter, teacher))
         return self._known[key]
+
+
+def _count_seen(run: Run) -> dict[str, dict[str, int]]:
+    """By domain, the test rows that the student and the teacher are known to have trained on."""
+    config, lineage, seen = run.config, Lineage(run.config), {}
+    for name, rows in held_out_rows(config, "test").items():
+        models: dict[str, list[str | None]] = {"student": [str(run.folder.root)]}
+        if teacher := config.teachers.get(config.routes.get(name, "")):
+            models["teacher"] = [teacher.model, teacher.adapter]
+        seen[name] = {who: int(Marks.of(rows).among(lineage.trained_rows(*of)).sum()) for who, of in models.items()}
+    return seen
+
+
+def describe_seen(run: Run) -> list[str]:
+    """Says which of a tested run's test rows were not held out."""
+    return [
+        f"The {who} of {run.folder.root.name} has trained on {count:,} of the test rows of {name}."
+        for name, counts in read_document(run.folder.test).get("seen", {}).items()
+        for who, count in counts.items()
+        if count
+    ]
 
 
 def _present_code(run: Run) -> dict[str, str]:
@@ -117,8 +143,8 @@ def _rows(config: RunConfig, hints: bool) -> dict[str, list[Row]]:
     }
 
 
-def _rewards(evaluations: dict[str, Evaluation]) -> dict[str, list[float]]:
-    return {domain: list(map(fmean, found.rewards())) for domain, found in evaluations.items()}
+def _rewards(evaluations: dict[str, Evaluation]) -> dict[str, list[float | None]]:
+    return {domain: [fmean(row) if row else None for row in found.rewards()] for domain, found in evaluations.items()}
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from mopd.checks.output import refuse_overwriting, refuse_starting_again
 from mopd.config import RunConfig
 from mopd.config.choices import with_choices
 from mopd.evaluation import merged_start
+from mopd.evaluation.verdict import recall
 from mopd.runs.decisions import settled
 from mopd.runs.hardware import describe_hardware
 from mopd.runs.identity import decide
@@ -28,6 +29,7 @@ from mopd.v1.broadcast_pb2_grpc import add_BroadcastServiceServicer_to_server
 from mopd.v1.sharing_pb2_grpc import add_SharingServiceServicer_to_server
 from mopd.v1.trainer_pb2 import GetStatusRequest, GetStatusResponse
 from mopd.v1.trainer_pb2_grpc import add_TrainerServiceServicer_to_server
+from mopd.wire.process import LAST_WORDS
 from mopd.wire.serving import Context, Host, Ports
 from mopd_trainer import setbacks
 from mopd_trainer.background import Background
@@ -126,6 +128,7 @@ class Rank:
         write_manifest(self._config, describe_hardware())
 
     def _mend_export(self) -> None:
+        LAST_WORDS["verdict"] = recall(self._folder)["text"]
         for warning in mend_export(settled(self._config)):
             log.warning("exported_again", cause=warning)
 
