@@ -33,7 +33,6 @@ def check_output(config: RunConfig, notes: list[str], warnings: list[str]) -> No
     if not folder.manifest.exists():
         return
     if (decision := decide(config)).moves_to:
-        notes.append(f"output: the run there differs ({decision.reasons}), and would move to {decision.moves_to}")
         return
     if decision.changes:
         notes.append(f"output: the run would go on with your changed code ({decision.reasons}), and be scored again")

@@ -34,8 +34,10 @@ def check(
     config = load_config(config_path, overrides or [])
     from mopd.checks import check as checking
     from mopd.checks.machine import Hardware
+    from mopd.launch.changes import check_next_run
 
-    findings = checking.check(config, Hardware(gpus, gpu_memory * 2**30) if gpus else None)
+    hardware = Hardware(gpus, gpu_memory * 2**30) if gpus else None
+    findings = check_next_run(config, lambda config: checking.check(config, hardware))
     for warning in findings.warnings:
         display.warn(warning)
     for note in findings.notes:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from mopd.base.errors import InputError
 from mopd.base.run_folder import TRAINER_LOCK, RunFolder, lock, read_document
 from mopd.config import RunConfig
-from mopd.runs.identity import decide
+from mopd.runs.identity import Decision, decide
 from mopd.runs.manifest import add_to_manifest, reopen
 from mopd.runs.provenance import describe_local_models
 
@@ -17,10 +17,15 @@ if TYPE_CHECKING:
 
 def check_next_run(config: RunConfig, check: Callable[[RunConfig], "Findings"]) -> "Findings":
     """Checks the run that would start. One that takes another's place has none of that run's commits or choices."""
+    decision = Decision()
     with suppress(InputError):  # The checks report it, after any fault that they can explain better.
-        if config.on_change == "restart" and (unused := decide(config).moves_to):
-            config = config.model_copy(update={"output": unused})
-    return check(config)
+        decision = decide(config) if config.on_change == "restart" else decision
+    findings = check(config.model_copy(update={"output": decision.moves_to or config.output}))
+    if decision.moves_to:
+        findings.notes.append(
+            f"output: the run there differs ({decision.reasons}), and would move to {decision.moves_to}"
+        )
+    return findings
 
 
 def take_output(config: RunConfig) -> list[str]:

@@ -89,6 +89,7 @@ class Trainer:
             settings = choices.get("settings", {}) | name_rows(choices)
             self._link = Link(config, self.record, self._student.adapter, broadcaster, settings, packed=True)
             self._evaluator = Evaluator(config, self._history, self._student.tokenizer)
+            self._evaluator.before_keeping = self._models.check if self._models else None
             if self._student.lends:
                 self._learner.before_change = lambda: self._lead(self._link.flush)
         self.sharer: Sharer | None = None
@@ -152,7 +153,6 @@ class Trainer:
             with self.record.timing("evaluate"):
                 losses = dict(zip(self._replies, self._learner.losses(self._replies), strict=True))
                 self._lead(lambda: self._evaluate(losses))
-            self._check_models()
             self.record.evaluated()
 
     def checkpoint(self) -> None:

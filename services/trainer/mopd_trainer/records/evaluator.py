@@ -1,7 +1,7 @@
 """Evaluates one fixed version through the rollout replicas, and the teachers once."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -38,6 +38,7 @@ class Evaluator:
             if tokenizer and domain in self._rows and config.objective.needs.teacher
         }
         self._rollout = RolloutClient(config)
+        self.before_keeping: Callable[[], None] | None = None  # It raises if the scores may be another model's.
 
     async def run(self, weights: Weights, losses: Mapping[Sample, float] | None = None) -> None:
         """`losses` are SFT's on the held-out replies, which the trainer's ranks measure themselves."""
@@ -53,6 +54,8 @@ class Evaluator:
             raise RunError(
                 f"waited {seconds:g} s (timeouts.evaluation) for the evaluation of version {weights.version}"
             ) from error
+        if self.before_keeping:
+            await asyncio.to_thread(self.before_keeping)
         self._write("teachers", [line for name, found in teachers.items() for line in found.examples(name)])
         self._history.teachers |= {name: found.figures() | found.statistics() for name, found in teachers.items()}
         self._history.evaluations.append({"version": weights.version, "domains": figures})
