@@ -45,7 +45,7 @@ def check_output(config: RunConfig, notes: list[str], warnings: list[str]) -> No
             notes.append(f"output: a checkpoint after update {update}")
             return
         warnings.append(f"{folder.checkpoint(update)} is torn, and will be set aside: {cause}.")
-    if folder.model.exists():
+    if folder.model.exists() and not folder.is_back_at_start():
         raise InputError(f"output: {folder.root} has a model and no checkpoint to go on from; {CURE}")
     if not config.mirror:  # Or else the mirror may have one.
         refuse_starting_again(folder)

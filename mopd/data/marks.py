@@ -24,7 +24,8 @@ class Marks:
         prompts, places = array("Q"), array("q")
         for row in rows:
             prompts.append(prompt_hash(row))
-            places.append(hash(row.where))
+            # Two URLs may differ only in their queries, which `where` leaves out.
+            places.append(hash(prompts[-1] if row.where.startswith("http") else row.where))
         return cls(np.asarray(prompts), np.asarray(places))
 
     @classmethod

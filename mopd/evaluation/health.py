@@ -25,7 +25,7 @@ WEIGHT_GROWTH = 1.5
 RISE_NATS = 1.0  # of the KL or the loss, on top of doubling
 ENTROPY_RISE = 1.5
 NEARER = 0.9  # A KL has clearly fallen when it is below this share of what it was.
-# Runs often stumble early and recover, so a sign must last this many updates, or a quarter of a shorter run.
+# Runs often stumble early and recover, so a sign must last this many updates. A shorter run is warned sooner.
 PATIENCE = 10
 # While forward KL spreads a student out, it rambles for longer. One that never stops again is still reported.
 SPREADING_PATIENCE = 30
@@ -44,15 +44,17 @@ class Health:
         self._best_reward: dict[str, float] = {}
         self._lowest: dict[str, dict[str, float]] = defaultdict(dict)  # by domain, its KL and its loss
         self._opening: dict[str, dict[str, float]] = {}  # by domain, the figures of its first update alone
-        self._warms_up, self._updates = False, 0
+        self._warms_up, self._scoring, self._updates = False, 0, 0
+        self._troubled = 0  # the updates in a row that have had a ruinous sign
         self.signal = Signal(config)
         self.ruin: str | None = None  # how the run has diverged or collapsed, if it has by now
         self.sound_until = 0  # the last update that is known to be before any such trouble
 
     def add(self, row: Row) -> dict[str, str]:
         """Takes each update's row in turn. Returns what is wrong now: a message for each of `KINDS` that applies."""
-        if self._warms_up != bool(row.get("teacher_warmup")):  # The figures of the two phases cannot be compared.
-            self._warms_up = not self._warms_up
+        # A warm-up's figures cannot be compared with later ones, nor those of one reward function with another's.
+        if (phase := (bool(row.get("teacher_warmup")), row.get("scoring", 0))) != (self._warms_up, self._scoring):
+            self._warms_up, self._scoring = phase
             for state in (self._recent, self._first, self._lasted, self._best_reward, self._lowest, self._opening):
                 state.clear()
         found, self._updates = list(self._of_update(row)), self._updates + 1
@@ -75,13 +77,17 @@ class Health:
                 for figure in now.keys() & {"reverse_kl", "loss"} if not self._config.teacher_ranks else ():
                     before = self._lowest[name].get(figure, self._first[name].get(figure, math.inf))
                     self._lowest[name][figure] = min(before, now[figure])
-                lasted = self._lasted[name] = Counter({kind: self._lasted[name][kind] + 1 for kind in signs})
+                ages = self._lasted[name] = Counter({kind: self._lasted[name][kind] + 1 for kind in signs})
                 patience = dict.fromkeys(signs, self._patience)
                 if self._is_spreading(self._first[name], now):
                     patience["truncated"] = min(SPREADING_PATIENCE, max(1, self._config.training.updates // 4))
-                found += [sign for sign in signs.items() if lasted[sign[0]] >= patience[sign[0]]]
-        self.ruin = next((cause for kind, cause in found if kind in RUINOUS), None)
-        if not (self.ruin or any(lasted[kind] for lasted in self._lasted.values() for kind in RUINOUS)):
+                found += [sign for sign in signs.items() if ages[sign[0]] >= patience[sign[0]]]
+        # A stumble gets a warning. The run is given up only if the sign lasts, or the weights have been blown up.
+        trouble = next((cause for kind, cause in found if kind in RUINOUS), None)
+        self._troubled = (self._troubled + 1) * bool(trouble)
+        lasted = max([self._troubled, *(each[kind] for each in self._lasted.values() for kind in RUINOUS)])
+        self.ruin = trouble if lasted >= PATIENCE or (row.get("weight_growth") or 1) > WEIGHT_GROWTH else None
+        if not lasted:
             pooled = max(map(len, self._recent.values()), default=0)  # Trouble in these updates may not show yet.
             self.sound_until = max(self.sound_until, self._updates - pooled)
         return {kind: f"{cause}. {self.cure()}" if kind in RUINOUS else cause for kind, cause in reversed(found)}
@@ -89,7 +95,7 @@ class Health:
     def conclude(self, evaluations: Sequence[Row]) -> str | None:
         """How the last weights are ruined, if they are. There is no time left to recover, so a sign need not last.
 
-        A domain's evaluations have the last word, since they show the last update too.
+        A domain's evaluations have the last word if they show anything, since they show the last update too.
         """
         last = evaluations[-1]["domains"] if len(evaluations) > 1 else {}
         spreads = self._config.teacher_ranks or self._warms_up
@@ -102,7 +108,9 @@ class Health:
                 if fall := _fall(name, history, is_learning, spreads):
                     self.sound_until = min(self.sound_until, fall[0])
                     return self._diverged(fall[1])[1]
-            elif _samples(recent) >= WINDOW_SAMPLES / 4:
+                if _clears([figures for _, figures in history], spreads):
+                    continue
+            if _samples(recent) >= WINDOW_SAMPLES / 4:
                 without_reward = {figure: value for figure, value in now.items() if figure != "reward"}
                 if cause := next(
                     (c for kind, c in self._of_domain(name, first, without_reward) if kind in RUINOUS), None
@@ -193,9 +201,18 @@ def _fall(name: str, history: Sequence[tuple[int, Row]], is_learning: bool, spre
     # A student may rightly be made to unlearn what its start could do. It then gets nearer to its data or its teacher.
     if any(nearer) or (is_learning and (spreads or not nearer) and version == start_version):
         return None
-    if best["score"] - last["score"] > max(abs(best["score"]) / 2, 0.25, _spread(best) + _spread(last)):
-        return version, f"its held-out score on {name} fell from {best['score']:.2f} to {last['score']:.2f}"
+    if last["score"] < (floor := best["score"] - max(abs(best["score"]) / 2, 0.25, _spread(best) + _spread(last))):
+        sound = max(version for version, found in scored if found["score"] >= floor)
+        return sound, f"its held-out score on {name} fell from {best['score']:.2f} to {last['score']:.2f}"
     return None
+
+
+def _clears(history: Sequence[Row], spreads: bool) -> bool:
+    """Whether evaluations in which `_fall` found nothing would have shown ruined weights."""
+    start, last = history[0], history[-1]
+    if any(None not in (start.get(f), last.get(f)) for f in (("loss",) if spreads else ("loss", "reverse_kl"))):
+        return True
+    return bool(last["score"]) and last["score"] > max(found["score"] or 0 for found in history) / 2
 
 
 def last_is_worse(evaluations: Sequence[Row], best: int | None) -> str | None:

@@ -11,6 +11,7 @@ from mopd.base.run_folder import RunFolder, read_document
 from mopd.config import RunConfig
 from mopd.config.config_file import path_keys
 from mopd.config.models import reference_name
+from mopd.data.routing import TEACHER_FIELDS
 from mopd.runs.code import code_changes, named_code
 from mopd.runs.decisions import is_from_before_plans
 from mopd.runs.manifest import counted, describe_run, meaning, stored_config
@@ -41,7 +42,6 @@ MAY_CHANGE = (
     "grading.*",
     "domains.*.try_task",
     "domains.*.grade_training",
-    "domains.*.ignore_columns",  # Earlier releases ignored these, and a run that they began may go on so.
     "training.ranks",
     "training.shard_ranks",
     "training.sequence_ranks",
@@ -59,6 +59,10 @@ MAY_CHANGE = (
     "domains.*.train",
     "domains.*.eval",
     "domains.*.test",
+)
+# Earlier releases took rows that are now refused until one of these is set, so a run that they began may set them.
+CURES = tuple(
+    f"domains.*.{key}" for key in ("ignore_columns", "apply_chat_template", *(f"filter.{f}" for f in TEACHER_FIELDS))
 )
 
 
@@ -184,6 +188,4 @@ def _may_change(key: str, old: object, new: object, has_old_defaults: bool) -> b
         return False
     if fnmatchcase(key, "teachers.*.chat_template"):  # Earlier releases stored their default, which was `student`.
         return has_old_defaults and (old, new) == ("student", None)
-    if fnmatchcase(key, "domains.*.apply_chat_template"):  # They templated a prompt twice, which is now refused.
-        return has_old_defaults and not new
-    return any(fnmatchcase(key, pattern) for pattern in MAY_CHANGE)
+    return any(fnmatchcase(key, pattern) for pattern in (*MAY_CHANGE, *CURES * has_old_defaults))

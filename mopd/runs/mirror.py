@@ -27,7 +27,7 @@ from mopd.base.run_folder import (
 )
 from mopd.base.storage import explain
 from mopd.config import RunConfig
-from mopd.runs.decisions import settled
+from mopd.runs.decisions import is_from_before_plans, settled
 from mopd.runs.identity import compare_runs
 from mopd.runs.manifest import describe_run
 from mopd.runs.mirror_store import DamagedError, MirrorStore
@@ -43,6 +43,7 @@ class Mirror:
     def __init__(self, config: RunConfig) -> None:
         self._config, self._folder, self._url = config, RunFolder(config.output), config.mirror or ""
         self.sending: Path | None = None  # the folder that is being copied, and must not be pruned
+        self._samples: set[tuple[Path, int]] = set()  # those that were sent, with their times
         self._state = threading.Condition()
         self._wanted = self._running = False
         self._failure: MopdError | None = None
@@ -108,14 +109,16 @@ class Mirror:
             return
         summary = folder.summary.read_bytes() if folder.summary.exists() else None  # It must promise no later files.
         saved = [folder.checkpoint(update) for update in folder.saved_updates()]
-        self._refuse_another_run(store, read_document(folder.manifest))
+        self._refuse_another_run(store, manifest := read_document(folder.manifest))
         for name in (MANIFEST, INCARNATION, METRICS):
             if (folder.root / name).exists():
                 store.write(name, (folder.root / name).read_bytes())
         sizes = store.sizes(SAMPLES)
-        for path in folder.samples.glob("*.jsonl"):
-            if sizes.get(path.name) != path.stat().st_size:
+        rewrites = manifest.get("scoring") or manifest.get("setbacks")  # Other scores may take as many bytes.
+        for path, stat in ((path, path.stat()) for path in folder.samples.glob("*.jsonl")):
+            if sizes.get(path.name) != stat.st_size or (rewrites and (path, stat.st_mtime_ns) not in self._samples):
                 store.write(f"{SAMPLES}/{path.name}", path.read_bytes())
+                self._samples.add((path, stat.st_mtime_ns))
         sent = []
         try:
             for path in [*reversed(saved), *(folder.root / name for name in EXPORTS)]:
@@ -230,6 +233,8 @@ class Mirror:
             raise refusal(f"its run_id is {theirs}, and this one's is {ours}")
         try:
             stored = store.document(MANIFEST)
+            if ours and ours == theirs and self._folder.has_begun() and is_from_before_plans(stored):
+                return True  # The run may have had fixes since, which its own folder has checked.
             changes = compare_runs(stored, manifest or describe_run(settled(self._config, stored)))
         except ValueError:
             raise refusal(f"its {MANIFEST} is not mopd's") from None

@@ -119,3 +119,39 @@ def test_a_run_is_empty_only_if_every_update_was_skipped(tmp_path, models, skips
     found = [health.add({"skipped": skipped}) for skipped in skips]
     assert ("every update was skipped" in found[-1].get("no_signal", "")) == is_empty
     assert bool(health.signal.emptiness()) == is_empty
+
+
+def watched(config, rows):
+    health = Health(config)
+    for loss, figures, more in rows:
+        sizes = {"samples": {"a": 64}, "tokens": {"a": 64}}
+        health.add({"loss": loss, "domains": {"a": {"truncated": 0, **figures}}, **sizes, **more})
+    return health
+
+
+def evaluated(figure, values):
+    interval = {"interval": [0, 0.05]}
+    return [{"version": n, "domains": {"a": {"score": None, figure: v, **interval}}} for n, v in values.items()]
+
+
+def test_held_out_rows_that_cannot_show_ruin_do_not_hide_it(tmp_path, models):
+    forward = make_config(tmp_path, models, f"objective={FORWARD}", "training.updates=100")
+    health = watched(forward, [(3, {"reverse_kl": 3}, {})] * 92 + [(12, {"reverse_kl": 15}, {})] * 8)
+    assert not health.ruin and "diverged" in health.conclude(evaluated("reverse_kl", {0: 3, 100: 15}))
+    grpo = make_config(tmp_path, models, "objective={type: grpo, group_size: 4}", "training.updates=100")
+    health = watched(grpo, [(0, {"entropy": 1}, {})] * 92 + [(0, {"entropy": 10}, {})] * 8)
+    assert "noise" in health.conclude(evaluated("score", {0: 0.24, 100: 0}))
+
+
+def test_a_last_evaluation_that_has_fallen_goes_back_to_the_latest_sound_one(tmp_path, models):
+    grpo = make_config(tmp_path, models, "objective={type: grpo, group_size: 4}", "training.updates=200")
+    health = watched(grpo, [(0, {}, {})] * 200)
+    assert "fell from 0.90" in health.conclude(evaluated("score", {0: 0.9, 100: 0.89, 150: 0.89, 200: 0}))
+    assert health.sound_until == 150
+
+
+def test_a_corrected_reward_that_is_lower_is_no_collapse(tmp_path, models):
+    grpo = make_config(tmp_path, models, "objective={type: grpo, group_size: 4}", "training.updates=60")
+    before = [(0, {"reward": 0.9}, {})] * 40
+    assert watched(grpo, before + [(0, {"reward": 0.2}, {})] * 20).ruin
+    assert not watched(grpo, before + [(0, {"reward": 0.2}, {"scoring": 1})] * 20).ruin

@@ -19,6 +19,7 @@ from mopd.config.campaign_file import load_campaign
 from mopd.config.config_file import load_config
 from mopd.evaluation.offline import score_model
 from mopd.launch import campaign
+from mopd.launch.changes import check_next_run
 from mopd.launch.local.launcher import launch
 from mopd.launch.pods import check as pod_check
 from mopd.launch.pods.trainer import Pod
@@ -125,7 +126,8 @@ def test_restart_moves_the_run_aside_once_every_check_has_passed(project, train)
     run, first, second = (run_of(project).with_name(f"seed-0{end}") for end in ("", ".1", ".2"))
     first.mkdir()
     before = contents(run)
-    assert any(f"would move to {second}" in note for note in check(configured(project, "on_change=restart")).notes)
+    notes = check_next_run(configured(project, "on_change=restart"), check).notes
+    assert any(f"would move to {second}" in note for note in notes)
     with pytest.raises(InputError, match="stop_token_ids"):
         train(project / "run.yaml", "on_change=restart", "sampling.stop_token_ids=[5000]")
     inside = shutil.copy(project / "train.jsonl", run / "rows.jsonl")

@@ -36,7 +36,8 @@ def test_a_finished_one_gets_its_verdict(stored, train):
 
 
 def test_one_that_a_fault_touched_goes_on_with_the_fix_and_says_so(stored, train):
-    said = train(stored / "touched.yaml", "training.updates=3", "tracking.keep_rollouts=true")
+    train(stored / "touched.yaml", mirror := f"mirror=file://{stored}/mirror")  # It is copied as it was stored.
+    said = train(stored / "touched.yaml", "training.updates=3", "tracking.keep_rollouts=true", mirror)
     summary = read_json(stored / "touched/summary.json")
     for fix in ("name several teachers", "takes a random sample", "Teacher y scores under its own chat template"):
         assert fix in said and fix in str(summary["warnings"])
@@ -45,4 +46,4 @@ def test_one_that_a_fault_touched_goes_on_with_the_fix_and_says_so(stored, train
     base, last = (read_lines(stored / f"touched/samples/{name}.jsonl") for name in ("base", "version-000003"))
     assert [line["prompt"] for line in base] == [line["prompt"] for line in last]
     assert (summary["verdict"]["rows"], [evaluation["version"] for evaluation in summary["evaluations"]]) == (12, [3])
-    assert "resuming after update 3" in train(stored / "touched.yaml", "training.updates=4")
+    assert "resuming after update 3" in train(stored / "touched.yaml", "training.updates=4", mirror)

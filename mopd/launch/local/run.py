@@ -49,7 +49,7 @@ def _run(config: RunConfig, title: str, nursery: Nursery, reporter: Reporter) ->
     warnings, gpus = preflight(config, nursery, starts=True)
     for warning in warnings:
         reporter.warn(warning)
-    config, folder = counted(config), RunFolder(config.output)
+    given, config, folder = config, counted(config), RunFolder(config.output)
     if folder.is_finished(config.training.updates):
         reporter.note(f"{title}: already finished in {folder.root}; raise training.updates to go on.")
         for warning in call_isolated("export", mend_export, settled(config), nursery=nursery):
@@ -93,7 +93,8 @@ def _run(config: RunConfig, title: str, nursery: Nursery, reporter: Reporter) ->
 
     with reporter.progress_bar(title, config.training.updates) as advance:
         manual = {} if settled(config).is_auto else {"strategy": "manual"}  # Such a run may need fewer services.
-        summary = launch(config.model_copy(update=manual), gpus, show, nursery, reporter)
+        # The trainer counts the epochs itself, since it may first restore the run from its mirror.
+        summary = launch(given.model_copy(update=manual), gpus, show, nursery, reporter)
         note_choices(summary.get("choices", []))
         tell(summary["teacher_kl"])
         advance(summary["updates"], "done")

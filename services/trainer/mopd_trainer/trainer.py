@@ -68,6 +68,9 @@ class Trainer:
         self.record = Record(config, self._checkpoints.restore(), writes=ranks.leads)
         self._history = self.record.history
         self._published, self._saved = -1, self.update
+        # An extended run never goes back beyond the checkpoint of its exported model.
+        is_extended = RunFolder(config.output).model.exists() and self._history.sound_until < config.training.updates
+        self._exported = self._history.sound_until * is_extended
         self._history.choices = list(choices.get("reasons", []))
         for number, fix in enumerate(choices.get("fixes", []), 1):
             self.record.warn(f"fix_{number}", fix)
@@ -192,7 +195,8 @@ class Trainer:
         def go_back() -> list[bytes]:
             if not (cause and self._setbacks):
                 return []
-            tries_again, told = self._setbacks.go_back(update, cause, self.record.health.sound_until)
+            sound_until = max(self.record.health.sound_until, self._exported)
+            tries_again, told = self._setbacks.go_back(update, cause, sound_until)
             if tries_again:
                 with suppress(RunError):  # It is tried again with the next checkpoint.
                     self._mirror.finish(self.config.timeouts.shutdown)
@@ -208,7 +212,7 @@ class Trainer:
             raise DivergedError(told[0].decode())
 
     def _protected(self) -> list[int]:
-        return self._setbacks.protected(self.record.health.sound_until) if self._setbacks else []
+        return [self._exported, *self._setbacks.protected(self.record.health.sound_until)] if self._setbacks else []
 
     def _hand_over(self) -> Snapshot | None:
         """Puts the current version in shared memory, or else returns it to be written."""

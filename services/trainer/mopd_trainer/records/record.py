@@ -84,7 +84,7 @@ class Record:
         self._seconds_at_last_row = dict(history.seconds)
         phases = {name: round(seconds, 4) for name, seconds in phases.items() if seconds}
         row = {**row, "seconds": round(sum(phases.values()), 4), "seconds_by_phase": phases}
-        row |= rates(row)
+        row |= rates(row) | ({"scoring": history.scoring} if history.scoring else {})
         with self._folder.metrics.open("a", encoding="utf-8") as file:
             file.write(to_json(row))
         self._trackers.add(history.update, row)
