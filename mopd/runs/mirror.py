@@ -233,8 +233,9 @@ class Mirror:
             raise refusal(f"its run_id is {theirs}, and this one's is {ours}")
         try:
             stored = store.document(MANIFEST)
-            if ours and ours == theirs and self._folder.has_begun() and is_from_before_plans(stored):
-                return True  # The run may have had fixes since, which its own folder has checked.
+            has_fixes = "fixes" in read_if_whole(self._folder.manifest).get("choices", {})
+            if ours and ours == theirs and has_fixes and is_from_before_plans(stored):
+                return True  # Its fixes may have changed its settings.
             changes = compare_runs(stored, manifest or describe_run(settled(self._config, stored)))
         except ValueError:
             raise refusal(f"its {MANIFEST} is not mopd's") from None

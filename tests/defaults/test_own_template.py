@@ -183,7 +183,8 @@ def test_the_held_out_kl_of_an_episode_is_under_the_teachers_template(configure)
 
     async def main():
         async with teacher_service(config, "left") as host:
-            served = configure("evaluation.temperature=1", f"teachers.left.address='{host.address}'", episodes=True)
+            left = config.teachers["left"].model_copy(update={"address": host.address})
+            served = config.model_copy(update={"teachers": {"left": left}})
             tokenizer, client = Tokenizer(config.student, config.sampling), TeacherClient.from_config(served, "left")
             return await HeldOutKl(served, tokenizer, "a", client).measure(None, Evaluation([Row("", {})], [answer]))
 

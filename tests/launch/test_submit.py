@@ -106,7 +106,8 @@ def test_a_name_is_not_made_up_from_an_output_that_cannot_be_one():
         (["training.ranks=2", "rollout.replicas=2"], 0, [(1, 0), (2, 0), (1, 0)]),
         (["rollout.engine={type: sglang, tensor_parallel: 4}", "teachers.a.gpus=0"], 4, [(1, 1), (1, 4), (1, 0)]),
         (["teachers.a={address: 'scorer:7412'}"], 8, [(1, 1), (1, 1)]),
-        (["objective.type=sft"], 8, [(1, 1)]),
+        (["objective.type=sft", "domains.a.holdout=null"], 8, [(1, 1)]),
+        (["objective.type=sft"], 8, [(1, 1), (1, 1)]),
         (
             [
                 "teachers.a.adapter=team/a",
