@@ -2,6 +2,7 @@
 #   make demo && mopd run recipes/unskilled-base.yaml && mopd campaign recipes/campaigns/far-teacher.yaml
 config: ../../runs/demo/run.yaml
 output: ../../runs/far-teacher
+seeds: [0, 1, 2]
 
 overrides:
   student.model: ../../runs/unskilled-base/model
@@ -12,13 +13,3 @@ variants:
     objective: {type: topk_kl, direction: forward}
   reverse:
     objective: {type: topk_kl, direction: reverse}
-  candidate:
-    objective: {type: candidate}
-  advantage:
-    objective: {type: advantage}
-  candidate-slow:  # at the demo's own rate
-    objective: {type: candidate}
-    training.learning_rate: 3e-4
-  advantage-slow:
-    objective: {type: advantage}
-    training.learning_rate: 3e-4
