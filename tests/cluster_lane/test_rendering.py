@@ -135,7 +135,8 @@ def test_a_users_config_arrives_as_written_with_nothing_of_the_demo(tmp_path):
 @pytest.mark.parametrize(
     ("change", "roles"),
     [
-        ({"objective": {"type": "sft"}}, {"trainer"}),
+        ({"objective": {"type": "sft"}, "strategy": "manual"}, {"trainer"}),
+        ({"objective": {"type": "sft"}}, {"trainer", "rollout", "buffer", "redis", "watcher"}),
         ({"objective": {"type": "grpo"}}, {"trainer", "rollout", "buffer", "redis", "watcher"}),
         ({"teachers": {"Maths_2": {"address": "far:7412"}}}, {"trainer", "rollout", "buffer", "redis", "watcher"}),
     ],
@@ -178,6 +179,22 @@ def test_each_objective_gets_the_services_that_mopd_would_start(objective, held_
     documents = render({"config": ROUTED | {"objective": objective, "domains": ROUTED["domains"] | held_out}})
     config = parse(documents, tmp_path)
     assert started(documents) == (config.needs_rollout, set(config.active_teachers))
+
+
+@pytest.mark.parametrize("holdout", [{}, {"holdout": None}], ids=str)
+@pytest.mark.parametrize("change", [{}, {"strategy": "manual"}, {"training": {"learning_rate": 1e-5}}], ids=str)
+def test_sft_gets_rollout_if_mopd_may_hold_rows_out(change, holdout, tmp_path):
+    domains = {"maths": OWN["domains"]["maths"] | holdout}
+    documents = render({"config": OWN | {"objective": {"type": "sft"}, "domains": domains} | change})
+    assert started(documents)[0] == parse(documents, tmp_path).needs_rollout == (not change and not holdout)
+
+
+@pytest.mark.parametrize("teacher", [{}, {"extrapolate": {"reference": "org/base", "factor": 1.5}}], ids=str)
+def test_the_only_teacher_gets_a_pod_though_no_domain_names_it(teacher, tmp_path):
+    tree = ROUTED | {"teachers": {"only": {"model": "org/teacher"} | teacher}}
+    documents = render({"config": tree | {"domains": {"maths": ROUTED["domains"]["maths"]}}})
+    expected = {"only", "only-reference"} if teacher else {"only"}
+    assert started(documents)[1] == set(parse(documents, tmp_path).active_teachers) == expected
 
 
 @pytest.mark.parametrize("objective", ["candidate", "sft"])
