@@ -1,5 +1,9 @@
-"""Reads a checkpoint's tensors in one process, and says what is wrong with one that cannot be read."""
+"""Reads a checkpoint without running any code of its author's, and says what is wrong with one that cannot be read."""
 
+import io
+import pickle
+from dataclasses import is_dataclass
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +14,59 @@ from mopd.base.errors import InputError
 from mopd.base.run_folder import damage, read_document, read_if_whole, sealed_digests
 
 CHECKSUM = "checksum.json"
+# What torch's `.metadata` is made of, besides torch's dtypes and the records in RECORDS. None of them acts on anything.
+INERT = {
+    ("torch", "Size"),
+    ("torch.serialization", "_get_layout"),
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+    ("pathlib", "PosixPath"),
+    ("pathlib._local", "PosixPath"),  # Python 3.13
+}
+RECORDS = dcp.Metadata.__module__
+
+
+class ForeignError(pickle.UnpicklingError):
+    """A pickle in a checkpoint names something that a checkpoint is not made of."""
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) in INERT:
+            return super().find_class(module, name)
+        found = vars(torch if module == "torch" else dcp.metadata).get(name)
+        is_record = isinstance(found, type) and (is_dataclass(found) or issubclass(found, Enum))
+        if (module == "torch" and isinstance(found, torch.dtype)) or (module == RECORDS and is_record):
+            return found
+        raise ForeignError(f"its .metadata names {module}.{name}")
+
+
+class _Reader(dcp.FileSystemReader):
+    """torch's own reader unpickles whatever `.metadata` holds."""
+
+    def read_metadata(self, *_arguments: Any, **_options: Any) -> dcp.Metadata:
+        with Path(self.path, ".metadata").open("rb") as file:
+            metadata: dcp.Metadata = _Unpickler(file).load()
+        return metadata
+
+
+class _Planner(dcp.DefaultLoadPlanner):
+    """torch's own planner unpickles whatever is stored for an entry that is not a tensor, such as the learning rate."""
+
+    def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
+        try:
+            torch.save(torch.load(value, weights_only=True), plain := io.BytesIO())
+        except pickle.UnpicklingError:
+            raise ForeignError(f"its {read_item.dest_index.fqn} holds more than plain values") from None
+        super().load_bytes(read_item, io.BytesIO(plain.getvalue()))
+
+
+def read_metadata(checkpoint: Path) -> dcp.Metadata:
+    return _Reader(checkpoint).read_metadata()
+
+
+def load_state(checkpoint: Path, state: dict[str, Any], alone: bool = True) -> None:
+    """Fills `state` in place, as `dcp.load` does. Unless it is `alone`, every rank calls this."""
+    dcp.load(state, storage_reader=_Reader(checkpoint), planner=_Planner(), no_dist=alone)
 
 
 def verify_checkpoint(checkpoint: Path) -> None:
@@ -27,27 +84,33 @@ def verify_checkpoint(checkpoint: Path) -> None:
         raise InputError(f"cannot read the checkpoint {checkpoint}: {cause}; use another")
 
 
-def other_torch(checkpoint: Path, failure: BaseException) -> InputError | None:
-    """The error for a checkpoint whose `.metadata`, a pickle, names classes that this torch does not have."""
-    if not isinstance(failure, ImportError | AttributeError | TypeError):
+def refusal(checkpoint: Path, failure: BaseException) -> InputError | None:
+    """The error for a `.metadata` that is not damaged, but is another torch's or is not torch's at all."""
+    if not isinstance(failure, ForeignError | ImportError | AttributeError | TypeError):
         return None
+    if isinstance(failure, ForeignError) and " names torch." not in str(failure):
+        return _foreign(checkpoint, failure)
     manifest = read_if_whole(checkpoint.parent.parent / "manifest.json")
     settings = [*manifest.get("earlier", [])[-1:], manifest]
     recorded = next((s["packages"].get("torch") for s in settings if s.get("packages")), "of another version")
     if (writer := read_document(checkpoint / CHECKSUM).get("torch", recorded)) == torch.__version__:
-        return None
+        return _foreign(checkpoint, failure) if isinstance(failure, ForeignError) else None
     return InputError(
         f"{checkpoint} was written by torch {writer}, and torch "
         f"{torch.__version__} cannot read it ({failure}); install the version that wrote it"
     )
 
 
+def _foreign(checkpoint: Path, failure: ForeignError) -> InputError:
+    return InputError(f"cannot read the checkpoint {checkpoint}: {failure}, which could run code; use another")
+
+
 def stored_tensors(checkpoint: Path) -> dict[str, dcp.TensorStorageMetadata]:
     try:
-        stored = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
+        stored = read_metadata(checkpoint).state_dict_metadata
     except Exception as error:  # A pickle may raise anything.
         cause = InputError(f"cannot read the checkpoint {checkpoint}: its .metadata is damaged ({error})")
-        raise other_torch(checkpoint, error) or cause from error
+        raise refusal(checkpoint, error) or cause from error
     return {key: entry for key, entry in stored.items() if isinstance(entry, dcp.TensorStorageMetadata)}
 
 
@@ -58,7 +121,7 @@ def explain(error: dcp.CheckpointException) -> str:
 
 def read_into(checkpoint: Path, state: dict[str, Any]) -> None:
     try:
-        dcp.load(state, checkpoint_id=checkpoint, no_dist=True)
+        load_state(checkpoint, state)
     except dcp.CheckpointException as error:
         stored_tensors(checkpoint)  # This raises a clearer error if .metadata is the cause.
         raise InputError(f"cannot read the checkpoint {checkpoint}: {explain(error)}") from error

@@ -32,7 +32,7 @@ from mopd.base.run_folder import (
 )
 from mopd.base.system import release_memory
 from mopd.config import RunConfig
-from mopd.runs.checkpoint_files import CHECKSUM, explain, other_torch
+from mopd.runs.checkpoint_files import CHECKSUM, explain, load_state, read_metadata, refusal
 from mopd.runs.export import CARD, HISTORY, MODEL_FILES
 from mopd.runs.manifest import record_checkpoint
 from mopd_trainer.learning.learner import Learner
@@ -128,13 +128,13 @@ class Checkpoints:
             return str(cause)
         expected = read_document(path / CHECKSUM)["sum"]  # A newer format is no damage, and stops the run here.
         try:
-            dcp.FileSystemReader(path).read_metadata()
+            read_metadata(path)
         except Exception as error:  # A pickle may raise anything. Loading reports whatever this is not.
-            if refusal := other_torch(path, error):
-                raise refusal from error
+            if refused := refusal(path, error):
+                raise refused from error
         state = self._state()
         try:
-            dcp.load(state, checkpoint_id=path, no_dist=self._ranks.count == 1)
+            load_state(path, state, alone=self._ranks.count == 1)
         except dcp.CheckpointException as error:
             failure, _ = next(iter(error.failures.values()))
             if _is_the_machines_fault(failure):
