@@ -38,6 +38,9 @@ def compare(
     any_training_data: Annotated[
         bool, typer.Option("--any-training-data", help="Allow runs that trained on different rows.")
     ] = False,
+    trust_runs: Annotated[
+        bool, typer.Option("--trust-runs", help="Let `--split test` run the code and call the servers that runs name.")
+    ] = False,
 ) -> None:
     """Compare runs on the same data: scores with paired intervals, time, waste, and what differs."""
     if out.suffix != ".html":
@@ -47,7 +50,7 @@ def compare(
     from mopd.reports.comparison import claim_page
 
     claim_page(out)
-    _present(comparison.compare(find_runs(runs), split.value, any_training_data), out, as_json)
+    _present(comparison.compare(find_runs(runs), split.value, any_training_data, trust_runs), out, as_json)
 
 
 def _present(comparison: dict[str, Any], page: Path, as_json: bool = False) -> None:

@@ -3,12 +3,21 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
+from mopd.base.errors import InputError
 from mopd.config.config_file import set_key, validate
 from mopd.config.run import RunConfig
 
 STOP_IDS = "sampling.stop_token_ids"
+# Choices are read back from a manifest, which may come from a mirror. No other key is taken, since some run code.
+CHOSEN = (
+    *("strategy", "student.merge", STOP_IDS, "sampling.merge_stops"),
+    *(f"domains.*.{key}" for key in ("filter", "holdout", "max_tokens")),
+    *(f"objective.{key}" for key in ("type", "direction", "reduction", "top_k")),
+    *(f"training.{key}" for key in ("learning_rate", "eval_every", "teacher_warmup", "schedule.*")),
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,8 @@ def with_choices(config: RunConfig, settings: Mapping[str, Any]) -> RunConfig:
     tree, origin = config.model_dump(mode="json", exclude_unset=True), "the run's chosen settings"
     tree["strategy"] = "auto" if config.is_auto else "manual"  # A chosen objective and rate would make it manual.
     for key, value in settings.items():
+        if not any(fnmatchcase(key, pattern) for pattern in CHOSEN):
+            raise InputError(f"{origin} include {key}, which mopd never chooses; remove it from the run's manifest")
         if key == STOP_IDS:
             set_key(tree, key, list(dict.fromkeys([*config.sampling.stop_token_ids, *value])), origin)
         elif key.startswith("domains.") and (name := key.split(".")[1]) not in config.domains:

@@ -1,15 +1,21 @@
-"""A checkpoint, a run or a model that someone else made runs none of their code."""
+"""A checkpoint, a run or a mirror that someone else made runs none of their code."""
 
 import io
+import json
 import pickle
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
+from launch.test_own_data import command
+from launching import read_json
 from mopd.base.errors import InputError
 from mopd.base.run_folder import seal
+from mopd.config.config_file import load_config
+from mopd.runs.decisions import settled
 from mopd.runs.export import export
+from test_released import stored  # noqa: F401
 from trainer.test_checkpoints import saved, start  # noqa: F401
 
 
@@ -49,3 +55,43 @@ def test_a_checkpoints_optimiser_settings_run_no_code(saved, tmp_path):  # noqa:
     with pytest.raises(InputError, match=r"update-000003.*more than plain values"):
         start(saved.config)[1].restore()
     assert not mark.exists()
+
+
+@pytest.fixture
+def their_code(tmp_path):
+    """The file that `theirs.py` leaves when it is run."""
+    (tmp_path / "theirs.py").write_text("open(__file__ + '.ran', 'w').close()\ndef score(answer, row): return 1")
+    return tmp_path / "theirs.py.ran"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"student.trust_remote_code": True},
+        {"domains.a.tools": ["theirs:score"]},
+        {"rollout.engine": {"type": "sglang", "command": ["theirs"]}},
+        {"mirror": "memory://theirs"},
+    ],
+)
+def test_a_manifest_can_choose_only_what_mopd_chooses(tmp_path, settings):
+    tree = {"output": "run", "student": {"model": "m"}, "domains": {"a": {"train": "a", "task": "exact"}}}
+    (tmp_path / "run.yaml").write_text(json.dumps(tree | {"objective": {"type": "grpo"}}))
+    config = load_config(tmp_path / "run.yaml")
+    assert settled(config, {"choices": {"settings": {"training.learning_rate": 0.5}}}).training.learning_rate == 0.5
+    assert settled(config, {"choices": {"settings": settings}}) == config
+
+
+def test_testing_a_run_runs_the_code_that_its_manifest_names_only_if_it_is_trusted(stored, their_code):  # noqa: F811
+    manifest = read_json(stored / "run/manifest.json")
+    domain = manifest["config"]["domains"]["a"]
+    domain |= {"task": f"{stored}/theirs.py:score", "test": domain["eval"]}
+    manifest["data"]["domains.a.test"] = manifest["data"]["domains.a.eval"]
+    (stored / "run/manifest.json").write_text(json.dumps(manifest))
+    command("report", stored / "run")
+    command("verify", stored / "run")
+    command(*(comparing := ["compare", stored / "run", "--out", stored / "comparison.html"]))
+    with pytest.raises(InputError, match=r"domains\.a\.task.*--trust-runs"):
+        command(*comparing, "--split", "test")
+    assert not their_code.exists()
+    command(*comparing, "--split", "test", "--trust-runs")
+    assert their_code.exists()

@@ -18,13 +18,15 @@ from mopd.reports.comparing.testing import Tester, describe_seen
 Variants = Mapping[str, list[Run]]
 
 
-def compare(runs: Sequence[Run], split: Split = "eval", any_training_data: bool = False) -> dict[str, Any]:
+def compare(
+    runs: Sequence[Run], split: Split = "eval", any_training_data: bool = False, trusted: bool = True
+) -> dict[str, Any]:
     runs = list({run.folder.root.resolve(): run for run in runs}.values())
     for part in dict.fromkeys(["eval", split, *["train"] * (not any_training_data)]):
         check_same_data({str(run.folder.root): run.data(part) for run in runs}, part)
     if split == "test" and not any(domain.test and domain.task for domain in runs[0].config.domains.values()):
         raise InputError(f"no domain of {runs[0].folder.root} has a `test` file and a `task`")
-    tester, variants = Tester(), group(runs)
+    tester, variants = Tester(trusted), group(runs)
     found = {run: tester.scores(run) if split == "test" else run.development_scores() for run in runs}
     updates, scores = {run: update for run, (update, _) in found.items()}, {run: s for run, (_, s) in found.items()}
     if lacking := [run for run in runs if scores[run].keys() != scores[runs[0]].keys()]:

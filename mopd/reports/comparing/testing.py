@@ -22,13 +22,16 @@ from mopd.runs.code import code_changes, describe_user_code
 from mopd.runs.lineage import Lineage
 from mopd.runs.provenance import describe_local_models, model_changes
 from mopd.runs.run_export import export_damage
+from mopd.runs.trust import acting_keys
 from mopd.wire.clients.teacher import TeacherClient
 
 
 class Tester:
     """Scores runs on the test split. A base model or a teacher that several runs share is scored only once."""
 
-    def __init__(self) -> None:
+    def __init__(self, trusted: bool = True) -> None:
+        """Unless the runs are `trusted`, one whose config would run code or contact a server is refused."""
+        self._trusted = trusted
         self._known: dict[str, dict[str, list[float | None]]] = {}
 
     def scores(self, run: Run) -> tuple[int, Scores]:
@@ -46,6 +49,11 @@ class Tester:
         kept = read_document(folder.test) if folder.test.exists() else {}
         has_failures = any(None in part for models in kept.get("domains", {}).values() for part in models.values())
         if has_failures or not stamp.items() <= kept.items():
+            if not self._trusted and (key := next(acting_keys(run.config), None)):
+                raise InputError(
+                    f"{folder.manifest} sets {key}, so testing the run would run code or contact a server that the "
+                    "manifest names; if you trust whoever made the run, add --trust-runs"
+                )
             display.err.print(f"Testing {folder.root} at update {update}")
             write_document(folder.test, {**stamp, "domains": self._test(run, update), "seen": _count_seen(run)})
         return update, read_document(folder.test)["domains"]
