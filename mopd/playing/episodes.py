@@ -7,15 +7,18 @@ import numpy as np
 
 from mopd.base.order import derive_seed
 from mopd.base.samples import Array, Sample
-from mopd.data.row import Messages, as_messages
+from mopd.data.row import Messages, Row, as_messages
 from mopd.engines.base import Generation, Generator, Request
 from mopd.environments import Turn
 from mopd.models.tokenizer import Tokenizer
 from mopd.playing.referee import Referee
 from mopd.playing.toolbox import Toolbox, count_calls
+from mopd.tasks import TASKS
+from mopd.tasks.answers import END_THINK, THINK, as_graded
 from mopd.tasks.user_code import TaskError
 
 LONG_REPLY = 1024  # tokens
+OPENING = 16  # So many tokens at the end of a prompt hold any `<think>` there, and the spaces after it.
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class Player:
             turns[-1] |= calls
             results += answers
             try:
+                if referee.task in TASKS:
+                    text = as_graded(text, first.stop, self._is_reasoning(history, referee.row, len(parts) == 1))
                 turn = Turn(answers) if answers and not reply.truncated else await referee.respond(text)
                 rewards.append(turn.reward)
                 metrics |= turn.metrics
@@ -84,6 +89,13 @@ class Player:
         if self.tools or referee.environment is not None:
             sample.turns = turns
         return Episode(sample, failure, turns)
+
+    def _is_reasoning(self, history: Array, row: Row, is_first: bool) -> bool:
+        """Whether a reply begins within `<think>`, which the template or the assistant's opening words have written."""
+        if self.tokenizer.decode(history[-OPENING:], with_stop=True).rstrip().endswith(THINK):
+            return True
+        last = as_messages(row.prompt)[-1]
+        return is_first and last["role"] == "assistant" and THINK in last["content"].rpartition(END_THINK)[2]
 
     async def _text(self, tokens: Array) -> str:
         """Many long replies may end together, and the event loop must go on renewing leases while they are decoded."""

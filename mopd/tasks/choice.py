@@ -11,14 +11,27 @@ _OPEN = r"(?:[\s*_`$(\[{\"']|\\(?:text|textbf|mathrm|mathbf)\{){0,8}"
 _CLOSE = r"[*_`$)\]}\"']{0,8}"
 # A and I are also words, and a small letter may be one, so these need punctuation or the line's end after them.
 _ENDS = r"[*_`$)\]}\"'.,:;!]|[ \t]*(?:\n|$)"
-_LETTER = rf"{_OPEN}([B-HJ-Z](?![\w'-])|A(?= (?:because\b|since\b|as\b|is\b|[A-Z0-9]))|[A-Za-z](?={_ENDS})(?!['.]\w))"
+# A letter that a formula goes on from, as in F = ma or E_k, is a variable.
+_NO_FORMULA = r"(?!\s{0,3}[=^<>]|_[{\w]|\s{0,3}\\(?:cdot|times|approx|propto))"
+_LETTER = (
+    rf"{_OPEN}([B-HJ-Z](?![^\W_]|['-])|A(?= (?:because\b|since\b|as\b|is\b|[A-Z0-9]))|[A-Za-z](?={_ENDS})(?!['.]\w))"
+    + _NO_FORMULA
+)
+# Only at the start of a line does "Choice:" state the answer. Elsewhere it may be one that is ruled out.
 _STATED = re.compile(
-    rf"(?:\\boxed\{{|\b(?i:answer|(?:correct|best|right) (?:option|choice))[*_]{{0,2}}"
-    rf"(?i:\s{{0,3}}(?:is|would be|must be)\b:?|\s{{0,3}}[:=]))(?i:{_OPEN}(?:option|choice))?{_LETTER}"
+    r"(?im:(?<![^\W_])(?:answer|(?:correct|best|right|final) (?:option|choice))|^[\s*_#]{0,5}(?:option|choice))"
+    r"[*_]{0,2}(?i:\s{0,3}(?:is|would be|must be)\b:?|\s{0,3}[:=]| [-\u2013\u2014] )"
+    rf"(?i:{_OPEN}(?:option|choice))?{_LETTER}"
+)
+# A box holds a choice if the letter is alone in it, or is followed by its option's text.
+_BOXED = re.compile(
+    rf"\\boxed\{{(?i:{_OPEN}(?:option|choice))?{_OPEN}([A-Za-j])"
+    rf"(?=[ *$]{{0,3}}[)\]}}.:,]|[ \\]{{1,3}}(?:text\{{ ?)?[A-Za-z]{{2}}| \(){_NO_FORMULA}"
 )
 _OPENING = re.compile(rf"(?i:option |choice )?{_LETTER}")
 _ALONE = re.compile(rf"{_OPEN}([A-Za-z]){_CLOSE}\.?")
-_ANOTHER = re.compile(rf"{_CLOSE}\s{{0,3}}(?:,|/|&|or\b|and\b){_OPEN}(?:[B-HJ-Z]\b|[AI](?={_ENDS}))")
+_OR = rf"{_CLOSE}\s{{0,3}}(?:,|/|&|or\b|and\b){_OPEN}(?:\\boxed\{{{_OPEN})?"
+_ANOTHER = re.compile(rf"{_OR}([B-HJ-Z]\b|[AI](?={_ENDS})){_NO_FORMULA}")
 _LISTED = re.compile(r"^\W{0,3}([A-Za-z])[.):]", re.MULTILINE)
 
 
@@ -35,7 +48,8 @@ def chosen(response: str) -> str | None:
     if not (text := answers.final(response)):
         return None
     text = text if len(text) <= 2 * END_CHARS else f"{text[:END_CHARS]}\n{text[-END_CHARS:]}"
-    if stated := list(_STATED.finditer(text.partition("\nQuestion:")[0])):
+    own = text.partition("\nQuestion:")[0]
+    if stated := sorted([*_STATED.finditer(own), *_BOXED.finditer(own)], key=re.Match.end):
         found = stated[-1]
     elif first := _ALONE.fullmatch(text.partition("\n")[0].strip()):  # A base model goes on to another question.
         return first[1].upper()
@@ -44,7 +58,10 @@ def chosen(response: str) -> str | None:
     else:
         last = _ALONE.fullmatch(text.rpartition("\n")[2])
         return last[1].upper() if last else None
-    return None if _ANOTHER.match(text, found.end()) else found[1].upper()
+    # The other letter may come after this one, or this one may be the other letter of the statement before.
+    others = ((one, _ANOTHER.match(text, one.end())) for one in stated[-2:] or [found])
+    is_hedged = any(other and other.end() >= found.end() and other[1] != one[1].upper() for one, other in others)
+    return None if is_hedged else found[1].upper()
 
 
 def _letter(label: str) -> str:

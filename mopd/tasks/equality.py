@@ -9,19 +9,28 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from math_verify import parse, verify
+from latex2sympy2_extended import NormalizationConfig, normalize_latex
+from math_verify import LatexExtractionConfig, parse, verify
 
-from mopd.tasks import answers, labels
+from mopd.tasks import answers, labels, notation, precision
 
 # The final answer is at the end, and the parser's time grows with the text.
 TAIL_CHARS = 8000
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(\S.*)")
 _WORD = re.compile(r"(?<![\\A-Za-z{])(?:[A-Za-z]{3,}|[A-Za-z]{2} \w|[A-Za-z]+: )")
 _AMOUNT = re.compile(r"\$?-?[\d,.]*\d [a-z]+\.?")
-_NUMBER = re.compile(r"\\?\$?\s*(-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,2})?)\.?")
+_NUMBER = re.compile(r"\\?\$?\s*(-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,3})?)\.?")
+_JOINER = re.compile(r"(?<=[\s,])(?:and|or)(?=\s)")
+_POWER_OF_TEN = re.compile(r"(?<![\w.])\d+(?:\.\d+)?[eE][-+]?\d{1,3}(?!\w|\.\d)")
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s*\{")
+_EMPTY_BOX = re.compile(rf"{_BOX.pattern}\s*\}}")
+# The few-shot prompts of Minerva teach this last sentence, and it overrules any box before it.
+_CLOSING = re.compile(r"(?i:final answer is).{1,200}?I hope")
+_LAST_BOXES = NormalizationConfig(basic_latex=False, units=False, malformed_operators=False, nits=False, boxed="last")
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its time limits are off.
 parse(r"$\frac{1}{2}$", parsing_timeout=None)  # The first call builds the parser, which no answer should wait for.
+precision.install()
 
 
 def score(response: str, row: dict[str, Any]) -> float:
@@ -30,12 +39,27 @@ def score(response: str, row: dict[str, Any]) -> float:
 
 
 def _equal(label: str, given: str) -> bool:
+    (label, is_label_boxed), (given, is_boxed) = _unboxed(label), _unboxed(given)
     numbers = [Decimal(found[1].replace(",", "")) for text in (label, given) if (found := _NUMBER.fullmatch(text))]
-    if len(numbers) == 2:  # math-verify would round both to six places.
+    if len(numbers) == 2:
         return numbers[0] == numbers[1]
-    if not (reference := _parse(label)):  # An answer such as a name is not mathematics.
-        return label.casefold() == re.sub(r".*\\boxed\{(?:\\text\{)?([^{}]*)\}.*", r"\1", given, flags=re.S).casefold()
-    return bool(verify(list(reference), list(_parse(given)), timeout_seconds=None))
+    if (verdict := notation.verdict(label, given, is_boxed)) is not None:
+        return verdict
+    if not (reference := _parse(label, is_label_boxed)):  # An answer such as a name is not mathematics.
+        return label.casefold() == re.sub(r"\\text\{([^{}]*)\}", r"\1", given).casefold()
+    return bool(verify(list(reference), list(_parse(given, is_boxed)), timeout_seconds=None))
+
+
+def _unboxed(text: str) -> tuple[str, bool]:
+    """What the last box holds, as a list with any boxes just before it, and whether there is one."""
+    if "\\right." in text:  # The brace before a function's cases is never closed.
+        text = text.replace("\\left\\{", "\\left\\lbrace ")
+    *before, after = _BOX.split(text := _EMPTY_BOX.sub("", text))
+    if before and (closing := _CLOSING.search(after)):
+        return closing[0], False
+    if not before or after.count("{") >= after.count("}"):
+        return text, False
+    return normalize_latex(_BOX.sub(r"\\boxed{", text), _LAST_BOXES), True
 
 
 def _answer(text: str) -> str:
@@ -44,13 +68,16 @@ def _answer(text: str) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _parse(text: str) -> tuple[Any, ...]:
+def _parse(text: str, is_boxed: bool) -> tuple[Any, ...]:
     if number := _NUMBER.fullmatch(text):
         text = format(Decimal(number[1].replace(",", "")), "f")
     if text.isalpha() and _WORD.search(text):
         text = f"\\text{{{text}}}"
+    text = _POWER_OF_TEN.sub(lambda found: format(Decimal(found[0]), "f"), text)
+    if is_boxed:  # If it cannot be read whole, no number in it is taken for the answer.
+        return tuple(parse(f"\\boxed{{{text}}}", [LatexExtractionConfig()], parsing_timeout=None))
     # math-verify reads LaTeX only between delimiters, and would take the 2 out of a bare 2\sqrt{3} or 2^10.
-    if not _WORD.search(text) and not re.search(r"(?<!\\)\$|\\boxed|\\[(\[]|\n|\*\*|`", text):
+    if not _WORD.search(_JOINER.sub(",", text)) and not re.search(r"(?<!\\)\$|\\boxed|\\[(\[]|\n|\*\*|`", text):
         text = f"${text.removesuffix('.')}$"
     return tuple(parse(text, parsing_timeout=None))
 
