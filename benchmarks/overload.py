@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -19,8 +20,9 @@ from mopd.demo import tiny_model
 from mopd.v1 import buffer_pb2, teacher_pb2
 from mopd.v1.buffer_pb2_grpc import BufferServiceStub
 from mopd.v1.teacher_pb2_grpc import TeacherServiceStub
-from mopd.wire.rpc import CHANNEL_OPTIONS
+from mopd.wire.rpc import CHANNEL_OPTIONS, with_token
 from mopd.wire.samples import INT, pack
+from mopd.wire.tokens import TOKEN_VARIABLE, run_token
 
 CALLS = 256  # what one rollout replica has in flight at most: rollout.max_leases
 TOKENS, CANDIDATES = 48, 1024  # 192 KiB a request
@@ -28,14 +30,14 @@ Load = Callable[[grpc.aio.Channel, int], Awaitable[object]]
 
 
 async def score(channel: grpc.aio.Channel, _replica: int) -> None:
-    stub, ids = TeacherServiceStub(channel), np.full((TOKENS, CANDIDATES), 5)
+    stub, ids = with_token(TeacherServiceStub(channel)), np.full((TOKENS, CANDIDATES), 5)
     request = teacher_pb2.ScoreRequest(prompt=pack([5], INT), response=pack(ids[:, 0], INT), candidates=pack(ids, INT))
     await asyncio.gather(*(stub.Score(request) for _ in range(CALLS)))
 
 
 async def fill(channel: grpc.aio.Channel, replica: int) -> None:
     """Takes all the leases that it can get and fills them, while no trainer takes a batch."""
-    stub, weights = BufferServiceStub(channel), buffer_pb2.Weights(incarnation=1)
+    stub, weights = with_token(BufferServiceStub(channel)), buffer_pb2.Weights(incarnation=1)
     plan = buffer_pb2.DomainPlan(name="a", rows=10**5, quota=128)
     await stub.Open(buffer_pb2.OpenRequest(run_id="r", weights=weights, domains=[plan], updates=100, max_lag=2))
     payload, asking = bytes(3 * 4 * TOKENS * CANDIDATES), buffer_pb2.LeaseRequest(weights=weights, capacity=CALLS)
@@ -65,6 +67,7 @@ async def measure(command: list[str], load: Load, replicas: int) -> str:
 
 
 def main() -> None:
+    os.environ[TOKEN_VARIABLE] = run_token()
     with tempfile.TemporaryDirectory() as scratch:
         model, config = Path(scratch) / "model", Path(scratch) / "run.yaml"
         tiny_model.write(model, [str(number) for number in range(100)], seed=0)

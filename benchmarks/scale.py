@@ -28,6 +28,7 @@ import simulated_gpus
 from mopd.base.run_folder import readable_lines, to_json, write_text
 from mopd.base.system import free_ports
 from mopd.launch.doctor.random_models import write_model
+from mopd.wire.tokens import TOKEN_VARIABLE, run_token
 
 RESULTS = Path(__file__).parents[1] / "build" / "scale.json"
 MIB, LIMIT_MIB, LAG, PROMPT_TOKENS = 2**20, 2048, 2, 256
@@ -229,6 +230,7 @@ def _loopback_bytes() -> int:
 
 
 def main() -> None:
+    os.environ[TOKEN_VARIABLE] = run_token()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
     parser.add_argument("--speed", type=float, help="of the simulated clock, in place of each scenario's own")

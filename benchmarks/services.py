@@ -40,6 +40,7 @@ from mopd.wire.clients.teacher import TeacherClient
 from mopd.wire.packed_samples import pack_group, unpack_group
 from mopd.wire.rpc import CHANNEL_OPTIONS
 from mopd.wire.serving import Host, Ports
+from mopd.wire.tokens import TOKEN_VARIABLE, run_token
 from mopd_teacher.server import TeacherService
 
 # The reference campaign, with every response at its limit.
@@ -166,6 +167,7 @@ def run(clients: int, updates: int, batch: int, scored: bool, journal: bool) -> 
 
 
 def main() -> None:
+    os.environ[TOKEN_VARIABLE] = run_token()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=32_768, help="in each measurement")
     parser.add_argument("--batch", type=int, default=1024, help="samples in an update")

@@ -19,6 +19,7 @@ from mopd.models.lora import ADAPTER_CONFIG, read_adapter_config
 from mopd.runs.identity import decide
 from mopd.runs.provenance import sources
 from mopd.runs.relocation import find_base
+from mopd.wire.tokens import read_token
 
 CURE = "choose another folder"
 
@@ -68,8 +69,7 @@ def refuse_overwriting(config: RunConfig) -> None:
             raise InputError(f"output: the run would write into {source.key}, which is {model}; {CURE}")
     if not folder.manifest.exists():
         ours += [folder.metrics, folder.summary, folder.report, folder.test]
-        # A launcher that was killed may have left its token, which only its owner can read.
-        claim([folder.token], CURE, lambda token: folder.logs.is_dir() and token.stat().st_mode & 0o777 == 0o600)
+        claim([folder.token], CURE, lambda path: bool(read_token(path)) or not path.stat().st_size)
         claim([folder.incarnation], CURE, lambda path: "run_id" in read_if_whole(path) or not path.stat().st_size)
         if taken := next((path for path in ours if path.exists()), None):
             raise InputError(f"output: the run would overwrite {taken}; {CURE}")

@@ -9,7 +9,8 @@ import grpc
 import prometheus_client
 
 from mopd.base import limits
-from mopd.wire.rpc import TOKEN_VARIABLE, credentials
+from mopd.wire.rpc import credentials
+from mopd.wire.tokens import TOKEN_VARIABLE
 
 CALLS = prometheus_client.Gauge("mopd_grpc_calls", "Calls at work, and those that wait for their turn")
 
@@ -18,6 +19,7 @@ Handler = Any  # grpc.RpcMethodHandler, of whichever kind
 
 class Gate(grpc.aio.ServerInterceptor):
     def __init__(self, token: str) -> None:
+        assert token, "an empty token would admit every caller"
         self._expected = [(key, value.encode()) for key, value in credentials(token)]
         self._turns = asyncio.Semaphore(limits.CALLS_AT_WORK)
         self._calls = 0

@@ -16,11 +16,13 @@ from typing import Any, NoReturn
 
 from mopd.base.errors import CrashError, MopdError, RunError
 from mopd.base.logs import log, log_as_json, redact
+from mopd.base.run_folder import RunFolder
 from mopd.base.system import kill_family
 from mopd.config import RunConfig
 from mopd.config.config_file import load_config
 from mopd.wire.rpc import PORTS
 from mopd.wire.serving import Ports
+from mopd.wire.tokens import TOKEN_VARIABLE, share_token
 
 CAUSE_VARIABLE = "MOPD_CAUSE_FILE"
 
@@ -41,8 +43,13 @@ def argument_parser(service: str) -> argparse.ArgumentParser:
     return parser
 
 
-def run_service(name: str, args: argparse.Namespace, main: Callable[[RunConfig, Ports], None]) -> NoReturn:
-    """Runs `main` and exits. After a failure, the last log line gives the cause."""
+def run_service(
+    name: str, args: argparse.Namespace, main: Callable[[RunConfig, Ports], None], has_token: bool = True
+) -> NoReturn:
+    """Runs `main` and exits. After a failure, the last log line gives the cause.
+
+    `has_token` is false only for a process that neither serves nor calls a service.
+    """
     global _service
     _service = name
     if args.log_file:
@@ -54,7 +61,10 @@ def run_service(name: str, args: argparse.Namespace, main: Callable[[RunConfig, 
     # torch and transformers make millions of long-lived objects, which the default threshold would scan over and over.
     gc.set_threshold(100_000)
     try:
-        main(load_config(args.config, args.overrides), Ports(args.host, args.port, args.http_port))
+        config = load_config(args.config, args.overrides)
+        if has_token:
+            os.environ[TOKEN_VARIABLE], _ = share_token(RunFolder(config.output))
+        main(config, Ports(args.host, args.port, args.http_port))
         log.info("stopped", **LAST_WORDS)
     except Exception as error:
         fail(error)

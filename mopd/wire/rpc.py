@@ -1,7 +1,6 @@
 """What every gRPC channel and server has in common."""
 
 import asyncio
-import os
 import random
 import time
 from collections.abc import Awaitable, Callable, Iterable
@@ -13,10 +12,10 @@ import grpc
 from mopd.base import limits
 from mopd.base.errors import RunError
 from mopd.base.logs import log
+from mopd.wire.tokens import TOKEN_VARIABLE as TOKEN_VARIABLE
+from mopd.wire.tokens import run_token as run_token
 
 T = TypeVar("T")
-
-TOKEN_VARIABLE = "MOPD_TOKEN"
 
 # Of latency histograms.
 SECONDS_BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
@@ -66,16 +65,12 @@ def connect(address: str) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS)
 
 
-def run_token() -> str:
-    return os.environ.get(TOKEN_VARIABLE, "").strip()
-
-
 def credentials(token: str) -> list[tuple[str, str]]:
     return [("authorization", f"Bearer {token}")] if token else []
 
 
 def with_token(stub: T, token: str | None = None) -> T:
-    """Makes each call of a generated stub carry the token: by default, the environment's."""
+    """Makes each call of a generated stub carry the token: by default, this process's."""
     for name, call in vars(stub).items():
         setattr(stub, name, partial(call, metadata=credentials(run_token() if token is None else token)))
     return stub

@@ -1,7 +1,6 @@
 """The two ports of every service: gRPC with health checks and reflection, and HTTP for probes and metrics."""
 
 import asyncio
-import ipaddress
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -17,11 +16,12 @@ from grpc_reflection.v1alpha import reflection
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from mopd.base import limits
-from mopd.base.errors import InputError, RunError
+from mopd.base.errors import RunError
 from mopd.base.logs import log, redact
 from mopd.base.run_folder import to_json
 from mopd.wire.gate import Gate
-from mopd.wire.rpc import SERVER_OPTIONS, TOKEN_VARIABLE, run_token
+from mopd.wire.rpc import SERVER_OPTIONS
+from mopd.wire.tokens import run_token
 
 Context = grpc.aio.ServicerContext
 Registration = Callable[[Any, grpc.aio.Server], None]
@@ -82,9 +82,6 @@ class Host:
             listener = socket.create_server((self.ports.host, self.ports.http))
         except OSError as error:
             raise RunError(f"cannot listen on {self.ports.host}:{self.ports.http}: {error.strerror}") from error
-        if not (run_token() or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
-            listener.close()
-            raise InputError(f"--host {self.ports.host}: set {TOKEN_VARIABLE} to one secret in all the run's services")
         self.http_address = f"{self.ports.host}:{listener.getsockname()[1]}"
         web = _WebServer(uvicorn.Config(self._app(), log_config=None, access_log=False, lifespan="off"))
         serving = asyncio.create_task(web.serve([listener]))

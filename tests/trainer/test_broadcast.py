@@ -11,7 +11,7 @@ import torch.distributed as dist
 from mopd.v1 import broadcast_pb2 as pb
 from mopd.v1.broadcast_pb2_grpc import BroadcastServiceStub, add_BroadcastServiceServicer_to_server
 from mopd.v1.buffer_pb2 import Weights
-from mopd.wire.rpc import connect
+from mopd.wire.rpc import connect, with_token
 from mopd.wire.serving import Host, Ports
 from mopd_trainer.weights import broadcast
 
@@ -61,7 +61,7 @@ async def two_replicas(monkeypatch):
     broadcaster.offer(WEIGHTS, SNAPSHOT)
     async with Host(Ports()).running() as host:
         await host.serve("BroadcastService", add_BroadcastServiceServicer_to_server, broadcaster)
-        trainer = BroadcastServiceStub(connect(host.address))
+        trainer = with_token(BroadcastServiceStub(connect(host.address)))
         yield await Replica(trainer, "first").join(), await Replica(trainer, "second").join(), buffers
 
 

@@ -58,15 +58,6 @@ def test_every_call_but_a_health_check_needs_the_token(tmp_path, models, monkeyp
     asyncio.run(main())
 
 
-def test_a_service_does_not_listen_beyond_loopback_without_a_token():
-    async def main():
-        async with Host(Ports("0.0.0.0")).running():
-            pass
-
-    with pytest.raises(InputError, match="set MOPD_TOKEN"):
-        asyncio.run(main())
-
-
 def test_the_buffer_refuses_requests_past_its_limits_and_keeps_its_run():
     def opening(**changes):
         plan = {"name": "a", "rows": 5, "quota": 2, **changes.pop("plan", {})}
@@ -78,7 +69,7 @@ def test_the_buffer_refuses_requests_past_its_limits_and_keeps_its_run():
             await host.serve(
                 "BufferService", add_BufferServiceServicer_to_server, BufferService(store.MemoryStore(), 60)
             )
-            stub, held = BufferServiceStub(connect(host.address)), pb.Weights(incarnation=1)
+            stub, held = with_token(BufferServiceStub(connect(host.address))), pb.Weights(incarnation=1)
             await stub.Open(opening())
             lease = (await stub.Lease(pb.LeaseRequest(replica="r", weights=held, capacity=1))).leases[0]
             for call, request in [
@@ -115,7 +106,7 @@ def test_a_teacher_refuses_requests_past_its_limits_and_random_ones_and_lives(tm
 
     async def main():
         async with teacher_service(make_config(tmp_path, models), "left") as host:
-            stub = teacher_pb2_grpc.TeacherServiceStub(connect(host.address))
+            stub = with_token(teacher_pb2_grpc.TeacherServiceStub(connect(host.address)))
             for request in [
                 scoring(prompt=b""),
                 scoring(response=b"\x01\x00\x00"),
@@ -171,7 +162,7 @@ def test_calls_beyond_the_limit_wait_their_turn_and_a_flood_is_refused(monkeypat
         async with Host(Ports(), message_bytes=1000).running() as host:
             await host.serve("TeacherService", teacher_pb2_grpc.add_TeacherServiceServicer_to_server, slow)
             channel = connect(host.address)
-            stub = teacher_pb2_grpc.TeacherServiceStub(channel)
+            stub = with_token(teacher_pb2_grpc.TeacherServiceStub(channel))
             calls = [asyncio.create_task(status_of(stub.Score(teacher_pb2.ScoreRequest()))) for _ in range(9)]
             [refused], _ = await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
             assert refused.result() == Code.RESOURCE_EXHAUSTED

@@ -1,7 +1,5 @@
 """Starts a run's services on this machine, watches them, and leaves none behind."""
 
-import os
-import secrets
 import signal
 import socket
 import tempfile
@@ -27,7 +25,8 @@ from mopd.reports.run import try_report
 from mopd.runs.manifest import write_manifest
 from mopd.v1.trainer_pb2 import GetStatusRequest, GetStatusResponse
 from mopd.v1.trainer_pb2_grpc import TrainerServiceStub
-from mopd.wire.rpc import CHANNEL_OPTIONS, TOKEN_VARIABLE, run_token, with_token
+from mopd.wire.rpc import CHANNEL_OPTIONS, with_token
+from mopd.wire.tokens import TOKEN_VARIABLE, share_token
 
 Show = Callable[[GetStatusResponse], None]
 
@@ -91,14 +90,12 @@ def _watch(run: Supervisor, token: str, signals: list[int], show: Show, grace: f
 @contextmanager
 def _token(folder: RunFolder) -> Iterator[str]:
     """The run's token. While the run lasts, its owner's own clients can read it from the folder."""
-    token = run_token() or secrets.token_urlsafe(32)
-    folder.token.unlink(missing_ok=True)
-    with open(folder.token, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-        file.write(token)
+    token, is_new = share_token(folder)
     try:
         yield token
     finally:
-        folder.token.unlink(missing_ok=True)
+        if is_new:  # Or else services that were started by hand may still be using it.
+            folder.token.unlink(missing_ok=True)
 
 
 def _is_listening(port: int) -> bool:

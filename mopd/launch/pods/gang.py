@@ -5,12 +5,14 @@ pod complete while another has to start again. Here each pod keeps a connection 
 """
 
 import asyncio
+import hmac
 import socket
 from contextlib import ExitStack, suppress
 from typing import Any
 
 from mopd.base.errors import parse_event
 from mopd.base.run_folder import to_json
+from mopd.wire.tokens import run_token
 
 PORT = 29400
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -30,8 +32,12 @@ class Gang:
         joined: dict[int, Connection] = {}
 
         async def admit(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            if (index := (await _read(reader)).get("index", 0)) in range(1, count):
+            asked = await _read(reader)
+            has_token = hmac.compare_digest(ascii(asked.get("token")), ascii(run_token()))
+            if has_token and (index := asked.get("index", 0)) in range(1, count):
                 joined[index] = reader, writer
+            else:
+                writer.close()
 
         server = await asyncio.start_server(admit, host, port)
         try:
@@ -54,7 +60,7 @@ class Gang:
             with suppress(OSError):  # The name may not resolve yet, or lead to a pod that is gone.
                 reader, writer = await asyncio.wait_for(asyncio.open_connection(leader, port), 5)
                 _keep_alive(writer)
-                writer.write(to_json({"index": index}).encode())
+                writer.write(to_json({"index": index, "token": run_token()}).encode())
                 with ExitStack() as unless_started:
                     unless_started.callback(writer.close)
                     if (await _read(reader)).get("start"):

@@ -56,4 +56,9 @@ if __name__ == "__main__":
     parser.add_argument("--name", help="the teacher to serve (default: the student)")
     parser.add_argument("--folder", type=Path, required=True, help="the folder that SGLang's container reads")
     arguments = parser.parse_args()
-    run_service("sglang-files", arguments, lambda config, _: write_files(config, arguments.name, arguments.folder))
+    run_service(
+        "sglang-files",
+        arguments,
+        lambda config, _: write_files(config, arguments.name, arguments.folder),
+        has_token=False,
+    )

@@ -23,6 +23,7 @@ from mopd.v1.teacher_pb2_grpc import TeacherServiceStub
 from mopd.wire.clients.score_batches import ScoreBatches
 from mopd.wire.rpc import SECONDS_BUCKETS, TRANSIENT, connect, explain, local_address, persist, with_token
 from mopd.wire.samples import FLOAT, INT, pack, unpack
+from mopd.wire.tokens import run_token
 
 ATTEMPTS = prometheus_client.Counter("mopd_teacher_client_attempts", "Scoring attempts", ["teacher", "status"])
 LATENCY = prometheus_client.Histogram(
@@ -55,14 +56,14 @@ class RetryPolicy:
 
 
 class TeacherClient:
-    def __init__(self, name: str, address: str, policy: RetryPolicy) -> None:
+    def __init__(self, name: str, address: str, policy: RetryPolicy, token: str | None = None) -> None:
         self.name = name
         self._peer = f"teacher {name} at {address}"
         self._policy = policy
         self._description: teacher_pb2.DescribeResponse | None = None
         self._asking = asyncio.Lock()
         self._channel = connect(address)
-        self._stub = with_token(TeacherServiceStub(self._channel))
+        self._stub = with_token(TeacherServiceStub(self._channel), token)
         self._batches = ScoreBatches(self._stub, policy.deadline_seconds)
         for status in (grpc.StatusCode.OK, *TRANSIENT):  # Start at 0: Prometheus's rate() misses a series' first value.
             ATTEMPTS.labels(name, status.name)
@@ -73,7 +74,7 @@ class TeacherClient:
         # A teacher with a `model` is started by this run. After a crash, it needs time to load the model again.
         away = config.timeouts.startup if teacher.model else config.timeouts.reconnect
         policy = RetryPolicy(teacher.attempts, config.timeouts.teacher, reconnect_seconds=away)
-        return cls(name, teacher.address or local_address("teacher"), policy)
+        return cls(name, teacher.address or local_address("teacher"), policy, run_token(config.output))
 
     async def describe(self, patience: float) -> teacher_pb2.DescribeResponse:
         """Waits up to `patience` seconds for the teacher to be there."""
