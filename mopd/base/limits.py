@@ -1,4 +1,11 @@
-"""The limits beyond which a service refuses a request. docs/reliability.md lists them."""
+"""The limits beyond which mopd refuses a file, a template or a request. docs/reliability.md lists them."""
+
+ROW_CHARACTERS = 10**8  # of a data file's line, row or cell, once it is decompressed
+CONFIG_VALUES = 200_000  # keys and values, with every alias written out
+CONFIG_CHARACTERS = 2**22  # of those keys and values, and the bytes of their file
+TEMPLATE_SECONDS = 2  # of CPU time, for one rendering
+TEMPLATE_CHARACTERS = 2**25  # that one rendering writes, and of any value that it makes
+TEMPLATE_DIGITS = 4300  # of a number that it computes; Python prints no more
 
 MESSAGE_BYTES = 2**28
 PAYLOAD_BYTES = 2**30  # one prompt's samples, put to the buffer

@@ -5,6 +5,7 @@ from contextlib import suppress
 from mopd.base.errors import InputError
 from mopd.config import RunConfig
 from mopd.data import Messages, Row
+from mopd.data.metering import WorkError
 from mopd.models.compatibility import reads_own_template
 from mopd.models.frame import Frame
 from mopd.models.tokenizer import Tokenizer
@@ -19,15 +20,20 @@ class Frames:
     def __init__(self, config: RunConfig) -> None:
         self._config, self._routes, self._student = config, config.routes, Frame()
         self._teachers: dict[str, Frame] = {}  # those that read their own template
-        with suppress(InputError):  # A model that cannot be read is reported after the data, under its own key.
-            config = described(config)
-            student = Tokenizer(config.student, config.sampling)
-            self._student, ours = student.frame, student.describe()
-            for name, settings in config.routed_teachers.items():
-                if settings.model:
-                    teacher = Tokenizer.for_teacher(settings, config.sampling)
-                    if reads_own_template(config, name, ours, teacher.describe()):
-                        self._teachers[name] = teacher.frame
+        try:
+            with suppress(InputError):  # A model that cannot be read is reported after the data, under its own key.
+                self._find(described(config))
+        except WorkError as error:
+            raise InputError(str(error)) from error
+
+    def _find(self, config: RunConfig) -> None:
+        student = Tokenizer(config.student, config.sampling)
+        self._student, ours = student.frame, student.describe()
+        for name, settings in config.routed_teachers.items():
+            if settings.model:
+                teacher = Tokenizer.for_teacher(settings, config.sampling)
+                if reads_own_template(config, name, ours, teacher.describe()):
+                    self._teachers[name] = teacher.frame
 
     def check(self, domain: str, row: Row, messages: Messages) -> bool:
         """Returns whether the prompt is in the student's form, and is taken as it is."""

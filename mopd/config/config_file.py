@@ -11,6 +11,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from mopd.base import limits
 from mopd.base.errors import InputError
 from mopd.base.locations import BUILT_IN, is_url, split_task
 from mopd.base.logs import redact
@@ -32,9 +33,13 @@ RIVALS = {"training.updates": "epochs", "training.epochs": "updates"}
 
 def read_yaml(path: Path, what: str) -> Any:
     try:
-        return _parse(path.read_bytes(), str(path))
+        with path.open("rb") as file:
+            text = file.read(limits.CONFIG_CHARACTERS + 1)
     except OSError as error:
         raise InputError(f"cannot read the {what} {path}: {error.strerror}") from error
+    if len(text) > limits.CONFIG_CHARACTERS:
+        raise InputError(f"{path} passes the limit of {limits.CONFIG_CHARACTERS:,} bytes; is it really the {what}?")
+    return _parse(text, str(path))
 
 
 def validate(kind: type[S], tree: Any, origin: str) -> S:
@@ -110,7 +115,35 @@ def anchor_model(name: str, base: Path) -> str:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where PyYAML would silently keep the last."""
+    """Refuses a repeated key, where PyYAML would silently keep the last, and aliases that expand without measure."""
+
+    def __init__(self, text: bytes | str, origin: str) -> None:
+        super().__init__(text)
+        self._origin, self._values, self._characters = origin, 0, 0
+        self._sizes: dict[yaml.Node | None, tuple[int, int]] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        event, values, characters = self.peek_event(), self._values, self._characters  # type: ignore[no-untyped-call]
+        node = super().compose_node(parent, index)
+        if not isinstance(event, yaml.AliasEvent):
+            self._values += 1
+            self._characters += len(getattr(event, "value", ""))
+            self._sizes[node] = self._values - values, self._characters - characters
+        elif node in self._sizes:
+            self._values += self._sizes[node][0]
+            self._characters += self._sizes[node][1]
+        else:
+            raise RecursionError  # The alias is within its own anchor.
+        for count, limit, unit in (
+            (self._values, limits.CONFIG_VALUES, "keys and values"),
+            (self._characters, limits.CONFIG_CHARACTERS, "characters"),
+        ):
+            if count > limit:
+                raise InputError(
+                    f"{self._origin}, line {event.start_mark.line + 1}: with its aliases written out, the YAML passes "
+                    f"the limit of {limit:,} {unit}; shorten it, or nest fewer aliases"
+                )
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -124,7 +157,7 @@ class _Loader(yaml.SafeLoader):
 def _parse(text: bytes | str, origin: str, key: str = "") -> Any:
     """`key` is the dotted key whose value the text is."""
     try:
-        loader = _Loader(text)
+        loader = _Loader(text, origin)
         if (node := loader.get_single_node()) is None:
             return None
         _keep_names(key, node, set())

@@ -97,7 +97,7 @@ def _add(rows: Rows, location: str, selection: Selection, shaper: Shaper) -> Non
     with files.local_copy(location) as path:
         files.verify(location, path)
         if suffix in COLUMNAR:
-            rows.add(name, COLUMNAR[suffix](path, selection), parquet.read_page)
+            rows.add(name, COLUMNAR[suffix](path, selection, name), parquet.read_page)
             return
         with files.open_bytes(location, path) as stream:
             if suffix in TABLES:

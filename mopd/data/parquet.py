@@ -10,30 +10,43 @@ import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
 
-from mopd.data.rows import PAGE_ROWS
+from mopd.base import limits
+from mopd.data.rows import PAGE_BYTES, PAGE_ROWS, too_long
 from mopd.data.selection import Selection
 
 BATCH_ROWS = 16 * PAGE_ROWS
 NUMBER = "mopd:row"
 
 
-def pages(path: Path, selection: Selection) -> Iterator[tuple[int, bytes]]:
+def pages(path: Path, selection: Selection, name: str = "") -> Iterator[tuple[int, bytes]]:
     # A row group may be the whole file, so it is not read ahead.
     with path.open("rb") as stream, pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False) as file:
-        yield from _pages(file.iter_batches(BATCH_ROWS, use_threads=False), selection)
+        size = _batch_rows(name or str(path), file.metadata)
+        yield from _pages(name or str(path), file.iter_batches(size, use_threads=False), selection)
 
 
-def arrow_pages(path: Path, selection: Selection) -> Iterator[tuple[int, bytes]]:
+def arrow_pages(path: Path, selection: Selection, name: str = "") -> Iterator[tuple[int, bytes]]:
     """`datasets` writes Arrow's stream format, and pandas and Polars its file format."""
     with path.open("rb") as stream:
         if stream.peek().startswith(b"ARROW1"):
             file = pyarrow.ipc.open_file(stream)
-            yield from _pages(map(file.get_batch, range(file.num_record_batches)), selection)
+            yield from _pages(name or str(path), map(file.get_batch, range(file.num_record_batches)), selection)
         else:
-            yield from _pages(pyarrow.ipc.open_stream(stream), selection)
+            yield from _pages(name or str(path), pyarrow.ipc.open_stream(stream), selection)
 
 
-def _pages(batches: Iterable[Any], selection: Selection) -> Iterator[tuple[int, bytes]]:
+def _batch_rows(name: str, metadata: Any) -> int:
+    """Fewer rows are read together if they are long. The footer gives each group's size before it is decompressed."""
+    first, widest = 1, 1
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        size = sum(group.column(index).total_uncompressed_size for index in range(group.num_columns))
+        if (widest := max(widest, size // max(1, group.num_rows))) > limits.ROW_CHARACTERS:
+            raise too_long(f"{name}, row {first}" + " or one after it" * (group.num_rows > 1))
+        first += group.num_rows
+    return max(1, min(BATCH_ROWS, 16 * PAGE_BYTES // widest))
+
+
+def _pages(name: str, batches: Iterable[Any], selection: Selection) -> Iterator[tuple[int, bytes]]:
     count = 0
     for batch in filter(len, batches):
         numbers = pyarrow.array(range(count + 1, count + len(batch) + 1))
@@ -42,11 +55,22 @@ def _pages(batches: Iterable[Any], selection: Selection) -> Iterator[tuple[int, 
         batch.validate(full=True)
         if selection.wanted:
             batch = batch.filter([selection.keeps(row) for row in _deciding(batch, selection)])
-        for start in range(0, len(batch), PAGE_ROWS):
-            page, sink = batch.slice(start, PAGE_ROWS), pyarrow.BufferOutputStream()
+        for page in _slices(name, batch):
+            sink = pyarrow.BufferOutputStream()
             with pyarrow.ipc.new_stream(sink, page.schema) as writer:
                 writer.write_batch(page)
             yield len(page), sink.getvalue().to_pybytes()
+
+
+def _slices(name: str, batch: Any) -> Iterator[Any]:
+    if len(batch) == 1 and batch.nbytes > limits.ROW_CHARACTERS:
+        raise too_long(f"{name}, row {batch[NUMBER][0]}")
+    if len(batch) > PAGE_ROWS or (len(batch) > 1 and batch.nbytes > PAGE_BYTES):
+        step = -(-len(batch) // 2) if len(batch) <= PAGE_ROWS else PAGE_ROWS
+        for start in range(0, len(batch), step):
+            yield from _slices(name, batch.slice(start, step))
+    elif len(batch):
+        yield batch
 
 
 def read_page(page: bytes, part: slice) -> Iterator[tuple[str, dict[str, Any]]]:

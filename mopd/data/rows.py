@@ -7,19 +7,49 @@ import threading
 import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from tempfile import SpooledTemporaryFile
-from typing import Any, NamedTuple, overload
+from typing import IO, Any, NamedTuple, TypeVar, overload
 
 import pyarrow
 
+from mopd.base import limits
+from mopd.base.errors import InputError
 from mopd.data.row import Row
 from mopd.data.shaping import Shaper
 
 PAGE_ROWS = 64
+PAGE_BYTES = 2**20  # A page of long rows ends early, with the row that passes this size.
 IN_MEMORY_BYTES = 32 * 2**20
 
 # Parses a slice of a page, and gives each row's position in its file and its fields.
 ReadPage = Callable[[bytes, slice], Iterable[tuple[str, dict[str, Any]]]]
+T = TypeVar("T")
+
+
+def paged(rows: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    page, held = list[T](), 0
+    for row in rows:
+        page.append(row)
+        if (held := held + size(row)) >= PAGE_BYTES or len(page) == PAGE_ROWS:
+            yield page
+            page, held = [], 0
+    if page:
+        yield page
+
+
+def too_long(where: str, cure: str = "shorten or remove it") -> InputError:
+    limit = f"the limit of {limits.ROW_CHARACTERS:,} characters for a line, a row or a cell"
+    return InputError(f"{where}: the row is longer than {limit}; {cure}")
+
+
+def bounded_lines(name: str, text: IO[str]) -> Iterator[str]:
+    """A small compressed file may hold a line that would fill the memory, so no line is read past the limit."""
+    most = limits.ROW_CHARACTERS
+    for number, line in enumerate(iter(partial(text.readline, most + 2), ""), 1):
+        if len(line) > most and line[most] != "\n":
+            raise too_long(f"{name}, line {number}")
+        yield line
 
 
 class _Page(NamedTuple):

@@ -5,6 +5,7 @@ import io
 import itertools
 import marshal
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import IO, Any
 
@@ -13,19 +14,20 @@ from pydantic_core import from_json
 from mopd.base import limits
 from mopd.base.errors import InputError
 from mopd.data.cells import python_literal
-from mopd.data.rows import PAGE_ROWS
+from mopd.data.rows import bounded_lines, paged, too_long
 from mopd.data.selection import Selection
 from mopd.data.shaping import Shaper
 
 SEPARATORS = ",\t;|"
 # How far down the header may be, below a title and notes.
 TOP_LINES = 30
+TOP_CHARACTERS = 2**20  # of each of those lines, that are looked at
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["']""")
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 Records = Iterator[tuple[int, list[str]]]
 
-csv.field_size_limit(max(csv.field_size_limit(), 4 * limits.PROMPT_CHARACTERS))
+csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_CHARACTERS))
 
 
 def pages(
@@ -35,22 +37,24 @@ def pages(
     try:
         # A line break within a cell becomes \n too, so that a file reads alike whichever system saved it.
         with io.TextIOWrapper(stream, "utf-8-sig") as text:
-            top = list(itertools.islice(text, TOP_LINES))
+            top = [line[:TOP_CHARACTERS] for line in itertools.islice(bounded_lines(name, text), TOP_LINES)]
             if "".join(top).count("\0") > len("".join(top)) / 4:  # UTF-16 with no byte-order mark
                 raise UnicodeError
             above, separator, spaced = _find_header(top, usual, shaper)
-            is_bare = separator == "\t" and _has_bare_quotes(itertools.chain(top[above:], text))
-            text.seek(0)
-            lines, quote = itertools.islice(text, above, None), None if is_bare else '"'
-            reader = csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=spaced, strict=True)
-            records = _records(name, reader, above)
+
+            def lines() -> Iterator[str]:
+                text.seek(0)
+                return itertools.islice(bounded_lines(name, text), above, None)
+
+            quote = None if separator == "\t" and _has_bare_quotes(lines()) else '"'
+            records = _records(name, lines(), above, delimiter=separator, quotechar=quote, skipinitialspace=spaced)
             line, header = next(records, (1, []))
             columns = _columns(f"{name}, line {line}", header, [*shaper.columns, *selection.wanted])
             structured = [column for column in columns if column in shaper.layout_columns]
             rows = _rows(name, records, header, columns)
             if selection.wanted:
                 rows = (row for row in rows if selection.keeps(dict(zip(columns, row[1], strict=False))))
-            while page := list(itertools.islice(rows, PAGE_ROWS)):
+            for page in paged(rows, lambda row: sum(map(len, row[1]))):
                 yield len(page), marshal.dumps((name, columns, structured, page), 2)  # Version 2 seeks no repeats.
     except UnicodeError:
         raise InputError(f'{name}: not UTF-8 text; save it as "CSV UTF-8"') from None
@@ -100,14 +104,23 @@ def _has_bare_quotes(lines: Iterable[str]) -> bool:
     return found and tabs > 0
 
 
-def _records(name: str, reader: Any, above: int) -> Records:
+def _records(name: str, lines: Iterable[str], above: int, **dialect: Any) -> Records:
     """Each row that is not empty, with the line that it starts on."""
-    line = above + 1
+    line, size = above + 1, 0
+
+    def counted() -> Iterator[str]:
+        nonlocal size
+        for text in lines:
+            if (size := size + len(text)) > limits.ROW_CHARACTERS + 1:
+                raise too_long(f"{name}, line {line}", "shorten or remove it, or close the quotes of its cell")
+            yield text
+
+    reader = csv.reader(counted(), strict=True, **dialect)
     try:
         for cells in reader:
             if cells and (cells[-1].strip() or "".join(cells).strip()):
                 yield line, cells
-            line = above + reader.line_num + 1
+            line, size = above + reader.line_num + 1, 0
     except csv.Error as error:
         raise InputError(
             f"{name}, line {line}: a quotation mark is out of place or never closed ({error}); "
@@ -135,7 +148,7 @@ def _columns(where: str, header: list[str], wanted: Collection[str]) -> list[str
     names = [cell.strip() for cell in header]
     spellings = {_plain(name): name for name in wanted if name not in names}
     columns = [name if name in wanted else spellings.get(_plain(name), name) for name in names]
-    if twice := next((column for column in columns if column and columns.count(column) > 1), None):
+    if twice := next((column for column, count in Counter(columns).items() if column and count > 1), None):
         raise InputError(f"{where}: the header has the column `{twice}` twice; rename one")
     return columns
 

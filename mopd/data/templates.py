@@ -11,6 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from mopd.base.errors import InputError
 from mopd.data.cells import Structured, for_template, is_null
+from mopd.data.metering import Meter, WorkError, metered
 
 # A template reads the whole row under this name, to reach columns whose names are not identifiers.
 ROW = "row"
@@ -54,9 +55,11 @@ class Template:
         self._helpers, sandbox.globals = {name: sandbox.globals[name] for name in ("range", "dict", "namespace")}, {}
         try:
             tree = sandbox.parse(source)
-            self._template = sandbox.from_string(source)
+            self._template = metered(sandbox, source)
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"{key} is not valid Jinja: {error.message}") from error
+        except (RecursionError, SyntaxError):  # Python compiles at most 20 nested blocks.
+            raise InputError(f"{key} is nested too deeply; simplify it") from None
         self._names = meta.find_undeclared_variables(tree)
         whole = nodes.Name(ROW, "load")
         picked = [
@@ -87,7 +90,10 @@ class Template:
                     whole if name == ROW else self._helpers.get(name, _Absent(f"the row has no `{name}`; {cure}"))
                 )
         try:
-            return self._template.render(values)
+            with Meter():
+                return self._template.render(values)
+        except WorkError as error:
+            raise ValueError(f"{self.key}: it {error}") from error
         except Exception as error:  # An expression may raise anything.
             raise ValueError(f"{self.key}: {error}") from error
 

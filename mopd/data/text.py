@@ -1,15 +1,15 @@
 """JSON Lines and JSON, read a piece at a time."""
 
 import io
-import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
+from mopd.base import limits
 from mopd.base.errors import InputError
 from mopd.data.row import parse_fields
-from mopd.data.rows import PAGE_ROWS
+from mopd.data.rows import bounded_lines, paged, too_long
 from mopd.data.selection import Selection
 
 CHUNK = 2**20
@@ -25,7 +25,8 @@ def records(name: str, stream: IO[bytes], by_line: bool) -> Iterator[Record]:
         is_array = text.read(CHUNK).lstrip().startswith("[")
         text.seek(0)
         if by_line and not is_array:
-            found: Iterable[tuple[str, str]] = ((f"line {n}", line.strip()) for n, line in enumerate(text, 1))
+            lines = enumerate(bounded_lines(name, text), 1)
+            found: Iterable[tuple[str, str]] = ((f"line {number}", line.strip()) for number, line in lines)
         else:
             found = _values(_Scanner(name, text))
         yield from ((place, row.encode(errors="surrogateescape")) for place, row in found if row)
@@ -34,7 +35,7 @@ def records(name: str, stream: IO[bytes], by_line: bool) -> Iterator[Record]:
 def pages(name: str, found: Iterable[Record], selection: Selection) -> Iterator[tuple[int, bytes]]:
     """Each row is parsed here too, so that a broken one stops a run at its start."""
     kept = (b"%b\t%b" % (at.encode(), row) for at, row in found if selection.keeps(parse_fields(f"{name}, {at}", row)))
-    while page := list(itertools.islice(kept, PAGE_ROWS)):
+    for page in paged(kept, len):
         yield len(page), b"\n".join(page)
 
 
@@ -69,10 +70,11 @@ class _Scanner:
 
     def peek(self) -> str:
         """The next character that is not a space, or nothing at the end."""
+        skipped = 0
         while True:
             space = _SPACE.match(self._buffer, self._at)
             assert space
-            self._advance(space.end())
+            self._refuse_past_limit(skipped := skipped + len(self._advance(space.end())))
             if self._at < len(self._buffer) or not self._fill():
                 return self._buffer[self._at : self._at + 1]
 
@@ -84,7 +86,9 @@ class _Scanner:
     def value(self) -> str:
         while True:
             try:
-                return self._advance(self._decoder.raw_decode(self._buffer, self._at)[1]).replace("\n", " ")
+                end = self._decoder.raw_decode(self._buffer, self._at)[1]
+                self._refuse_past_limit(end - self._at)
+                return self._advance(end).replace("\n", " ")
             except RecursionError:
                 raise self.fault("nested too deeply") from None
             except json.JSONDecodeError as error:
@@ -97,12 +101,17 @@ class _Scanner:
     def fault(self, cause: str) -> InputError:
         return InputError(f"{self._name}, line {self.line}: not valid JSON ({cause})")
 
+    def _refuse_past_limit(self, characters: int) -> None:
+        if characters > limits.ROW_CHARACTERS:
+            raise too_long(f"{self._name}, line {self.line}")
+
     def _advance(self, end: int) -> str:
         passed, self._at = self._buffer[self._at : end], end
         self.line += passed.count("\n")
         return passed
 
     def _fill(self) -> bool:
-        if more := self._text.read(max(CHUNK, len(self._buffer) - self._at)):
+        self._refuse_past_limit(held := len(self._buffer) - self._at)
+        if more := self._text.read(max(CHUNK, min(held, limits.ROW_CHARACTERS - held))):
             self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)

@@ -10,13 +10,15 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any
 
 import jinja2
+from transformers.utils import chat_template_utils
 
 from mopd.data.messages import GIVEN, OPEN_REASONING, REASONING, Chat, Messages
+from mopd.data.metering import METER, Meter, WorkError, metered
 
 THINK, END_THINK = "<think>", "</think>"
 # Markers use only letters and digits, which survive Jinja's filters and JSON. `_marked` lists their kinds.
@@ -26,6 +28,22 @@ STAND_IN = "mopd0reply0x"
 BREAK = "mopd0break0x"
 MARKER_START = "mopd0"  # of every kind of marker
 _MARKS = re.compile(r"\{%-?\s*generation\s*-?%\}")
+_REFUSALS = (jinja2.TemplateError, TypeError, ValueError, ArithmeticError, RecursionError)
+_compile_plain: Any = chat_template_utils._compile_jinja_template
+
+
+@lru_cache
+def _compile_metered(source: str) -> jinja2.Template:
+    sandbox = _compile_plain.__wrapped__("").environment  # a new one, with the filters and tags of transformers
+    return metered(sandbox, source)
+
+
+def _compile(chat_template: str) -> Any:
+    """transformers has no hook for its sandbox, so this takes the place of its compiler, for mopd's own calls only."""
+    return (_compile_metered if METER.get(None) else _compile_plain)(chat_template)
+
+
+chat_template_utils._compile_jinja_template = _compile  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
@@ -125,11 +143,20 @@ class ChatTemplate:
         options = {**self._arguments, "add_generation_prompt": False, **tools, **options}
         try:
             try:
-                return self._tokenizer.apply_chat_template(given, **options)
+                return self._run(given, options)
             except TypeError:  # DeepSeek's templates add a call's arguments to a string.
-                return self._tokenizer.apply_chat_template(list(map(_with_text_arguments, given)), **options)
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+                return self._run(list(map(_with_text_arguments, given)), options)
+        except WorkError:
+            raise
+        except _REFUSALS as error:
             raise ValueError(f"{self.name} refuses these messages: {str(error)[:300]}") from error
+
+    def _run(self, messages: Messages, options: Mapping[str, Any]) -> Any:
+        try:
+            with Meter():
+                return self._tokenizer.apply_chat_template(messages, **options)
+        except WorkError as error:
+            raise WorkError(f"{self.name} {error}") from error
 
     @cached_property
     def _wants_parts(self) -> bool:
@@ -138,10 +165,10 @@ class ChatTemplate:
         def prints(content: Any) -> bool:
             try:
                 options = {**self._arguments, "tokenize": False}
-                return STAND_IN in self._tokenizer.apply_chat_template(
-                    [{"role": "user", "content": content}], **options
-                )
-            except (jinja2.TemplateError, TypeError, ValueError):
+                return STAND_IN in self._run([{"role": "user", "content": content}], options)
+            except WorkError:
+                raise
+            except _REFUSALS:
                 return False
 
         return not prints(STAND_IN) and prints([{"type": "text", "text": STAND_IN}])
