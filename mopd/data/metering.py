@@ -60,7 +60,9 @@ def metered(sandbox: SandboxedEnvironment, source: str) -> jinja2.Template:
     def metered_call(context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(function, "__dict__", {}).get("__wrapped__", function)  # The sandbox wraps `str.format`.
         METER.get().tick()
-        if not isinstance(method, jinja2.Undefined) and isinstance(getattr(method, "__self__", None), str | bytes | int):
+        if not isinstance(method, jinja2.Undefined) and isinstance(
+            getattr(method, "__self__", None), str | bytes | int
+        ):
             if method.__name__ == "join" and args:
                 args = (list(args[0]), *args[1:])
                 _foresee("join", args[0], [method.__self__])

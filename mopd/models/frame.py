@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mopd.data.messages import Messages
+from mopd.data.metering import WorkError
 from mopd.models.chat_template import STAND_IN, ChatTemplate
 
 
@@ -24,6 +25,8 @@ class Frame:
         for messages in ([user], [system, user]):
             try:
                 texts.append(template.render(messages, add_generation_prompt=True))
+            except WorkError:
+                raise
             except ValueError:  # It takes no system message, or insists on one.
                 continue
         if not (texts := [text for text in texts if STAND_IN in text]):

@@ -92,7 +92,7 @@ class Tokenizer:
 
     def encode_prompt(self, prompt: str | Messages) -> Array:
         messages = self._results_as_text(as_messages(prompt))
-        self.frame.refuse_twice(messages)
+        self._check_messages(messages)
         text = self.template.prompt(messages) if self._is_templated(messages) else self._join(messages)
         ids = np.array(self._encode(text, first=True), np.int32)
         if not ids.size:
@@ -103,11 +103,15 @@ class Tokenizer:
     def encode_conversation(self, messages: Messages) -> tuple[Array, Array]:
         """Token ids, and a mask that is true on what the assistant says, its end-of-turn token included."""
         messages = self._results_as_text(_through_last_reply(messages))
-        self.frame.refuse_twice(messages)
+        self._check_messages(messages)
         ids, mask = self._masks.encode(messages) if self._is_templated(messages) else self._encode_text(messages)
         length = len(mask) - int(mask[::-1].argmax())
         self.check_ids(kept := np.array(ids[:length], np.int32))
         return kept, mask[:length]
+
+    def _check_messages(self, messages: Messages) -> None:
+        _check_length(sum(len(message["content"]) for message in messages))  # before a template works on them
+        self.frame.refuse_twice(messages)
 
     def cautions(self, messages: Messages, has_reply: bool) -> list[str]:
         """Returns warnings about messages that the model can read, but probably not as the user intended."""
@@ -273,9 +277,13 @@ class Tokenizer:
         return int(self._inner.eos_token_id) if self._inner.eos_token_id in self.stop_ids else min(self.stop_ids)
 
 
+def _check_length(characters: int) -> None:
+    if characters > limits.PROMPT_CHARACTERS:
+        raise TooLongError(f"its {characters} characters do not fit the limit of {limits.PROMPT_CHARACTERS}")
+
+
 def _check_text(text: str) -> None:
-    if len(text) > limits.PROMPT_CHARACTERS:
-        raise TooLongError(f"its {len(text)} characters do not fit the limit of {limits.PROMPT_CHARACTERS}")
+    _check_length(len(text))
     text.encode()  # JSON can spell half a surrogate pair, which this reports and the tokenizer would crash on.
 
 
