@@ -139,10 +139,10 @@ def _check_mirror(config: RunConfig, findings: Findings) -> None:
 def _check_merge(config: RunConfig, data: dict[tuple[str, str], Survey]) -> None:
     if config.student.merge:
         from mopd.evaluation.merged_start import check_choice  # Imported late, since it loads the engines.
-        from mopd.models.merging import check_shapes
+        from mopd.models.mergeable import check_mergeable
 
         check_choice(config)
-        check_shapes(config)
+        check_mergeable(config)
         for name, teacher in config.merged_teachers.items():
             with blaming(f"teachers.{name}"):
                 check_weights(teacher.source)

@@ -30,7 +30,7 @@ def wanted(name: str, device: torch.device) -> bool:
 def proves(name: str, fast: Results, general: Results, dtype: torch.dtype) -> bool:
     """Whether `fast` runs and returns the tensors that `general` returns, when both compute in `dtype`."""
     expected = general()
-    return passes(name, lambda: _disagreement(fast(), expected, TOLERANCES[dtype]))
+    return passes(name, lambda: disagreement(fast(), expected, dtype))
 
 
 def passes(name: str, fault: Callable[[], str | None]) -> bool:
@@ -67,11 +67,12 @@ def _listed(name: str, variable: str) -> bool:
     return bool({name, "all"} & set(os.environ.get(variable, "").split(",")))
 
 
-def _disagreement(results: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> str | None:
+def disagreement(results: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> str | None:
+    """Says how the results differ from those expected, if arithmetic in `dtype` does not account for it."""
     for result, right in zip(results, expected, strict=True):
         if result.shape != right.shape:
             return f"it returned a tensor of shape {list(result.shape)} in place of {list(right.shape)}"
         gap, size = float((result.detach().float() - right.detach()).norm()), float(right.detach().float().norm())
-        if not gap <= tolerance * size:  # Written this way, it also catches NaN.
+        if not gap <= TOLERANCES[dtype] * size:  # Written this way, it also catches NaN.
             return f"it differs from the general path by {gap:.3g}, in a result whose norm is {size:.3g}"
     return None

@@ -5,7 +5,7 @@ import logging
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,16 @@ from mopd.base.errors import InputError
 from mopd.base.run_folder import damage, is_checkpoint
 from mopd.config import ModelConfig
 
-PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
+PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+    "chat_template.json",
+)
 # We set this attribute on a loaded model. It has patterns for the tensors in its files that were not loaded.
 UNLOADED = "mopd_unloaded"
+# We set this one on a loaded model whose config.json says that its head is tied, although it has its own.
+FALSELY_TIED = "mopd_falsely_tied"
 # This repeats pyproject.toml, because an image that brings its own libraries can bypass that requirement.
 OLDEST_TRANSFORMERS = "5.19"
 
@@ -52,8 +59,8 @@ def load_model_config(source: ModelConfig) -> Any:
         )
     if (Path(source.model) / "adapter_config.json").exists() and not (Path(source.model) / "config.json").exists():
         raise InputError(
-            f"{source.model} is an adapter, not a whole model. A teacher takes it as teachers.<name>.adapter, with its "
-            "base as `model`. A student starts from it through such a teacher and `student.merge: {scale: 1}`"
+            f"{source.model} is an adapter, not a whole model. A student starts from it through a teacher with that "
+            "`model`, and `student.merge: {scale: 1}`"
         )
     if Path(source.model).is_dir() and not (Path(source.model) / "config.json").exists():
         raise InputError(f"{source.model} has no config.json; name the folder of a model, a run or a checkpoint")
@@ -67,14 +74,56 @@ def load_model_config(source: ModelConfig) -> Any:
 
 def load_module(source: ModelConfig, dtype: torch.dtype | str) -> Any:
     """The model on the CPU, with its vision tower if it has one."""
-    auto = _auto_class(load_model_config(source))
+    return _load(source, dtype)
+
+
+def load_dequantized(source: ModelConfig, dtype: torch.dtype | str) -> Any:
+    """As `load_module`, with ordinary weights whatever the files' quantisation and the machine's devices."""
+    check_dequantizer(source)
+    if not (settings := quantization(config := load_model_config(source))):
+        return _load(source, dtype)
+    settings["dequantize"] = True  # FP8, MXFP4 and compressed-tensors do it as they load, and bitsandbytes afterwards.
+    module = _load(source, dtype, config=config)
     with reading("model", source.model):
-        module, report = auto.from_pretrained(source.model, **_options(source), dtype=dtype, output_loading_info=True)
+        return module.dequantize() if getattr(module, "is_quantized", False) else module
+
+
+def quantization(config: Any) -> dict[str, Any] | None:
+    """How the config says that the weights are quantised."""
+    parts = (config, config.get_text_config(decoder=True))
+    return next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), None)
+
+
+def check_dequantizer(source: ModelConfig) -> None:
+    """Refuses a quantised model that transformers cannot turn into ordinary weights here."""
+    if not (settings := quantization(load_model_config(source))):
+        return
+    from transformers.quantizers import AutoHfQuantizer, HfQuantizer
+
+    try:
+        quantizer = AutoHfQuantizer.from_config(settings | {"dequantize": True}, pre_quantized=True)
+        if not hasattr(quantizer.quantization_config, "dequantize") and (
+            type(quantizer)._dequantize is HfQuantizer._dequantize
+        ):
+            raise NotImplementedError("it has no way to")
+        quantizer.validate_environment(device_map=None, weights_only=True)
+    except Exception as error:  # Each method's library has its own kinds of error.
+        raise InputError(
+            f"{source.model} is quantised with {settings.get('quant_method')}, which transformers cannot undo here "
+            f"({' '.join(str(error).split())[:200]}); name an unquantised copy of the model"
+        ) from error
+
+
+def _load(source: ModelConfig, dtype: torch.dtype | str, **options: Any) -> Any:
+    auto, options = _auto_class(load_model_config(source)), options | _options(source)
+    with reading("model", source.model):
+        module, report = auto.from_pretrained(source.model, **options, dtype=dtype, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"the model {source.model} lacks {len(missing)} of its tensors, such as {missing[0]}")
     # The files may hold a separate head although the config says that it is tied. transformers then keeps both.
     if not is_tied(module) and _untie(module.config):
         module.all_tied_weights_keys = {}
+        setattr(module, FALSELY_TIED, True)
     ignored = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
     setattr(module, UNLOADED, [*ignored, *(f"^{re.escape(name)}$" for name in report["unexpected_keys"])])
     return module
@@ -88,6 +137,16 @@ def _untie(config: Any) -> bool:
     for part in parts:
         part.tie_word_embeddings = False
     return bool(parts)
+
+
+@contextmanager
+def as_declared(module: Any) -> Iterator[None]:
+    """Within the block, the config says what its file says about the head. peft ties an adapter's layers by that."""
+    if is_false := getattr(module, FALSELY_TIED, False):
+        module.config.tie_word_embeddings = True
+    yield
+    if is_false:
+        _untie(module.config)
 
 
 def is_tied(module: Any) -> bool:
@@ -142,8 +201,16 @@ def check_weights(source: ModelConfig) -> None:
 def copy_processor_files(source: ModelConfig, folder: Path) -> None:
     """Copies the processor files that a model with a vision tower needs beside its weights."""
     for name in PROCESSOR_FILES if has_vision(load_model_config(source)) else ():
-        with suppress(OSError):  # Each is optional.
-            shutil.copyfile(transformers.utils.cached_file(source.model, name, revision=source.revision), folder / name)
+        if found := find_file(source.model, source.revision, name):
+            shutil.copyfile(found, folder / name)
+
+
+def find_file(name: str, revision: str | None, file: str) -> str | None:
+    """The path of a file that a model may or may not have."""
+    # Offline, a file that is not in the hub's cache counts as absent, as it does when transformers loads the model.
+    lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    found: str | None = transformers.utils.cached_file(name, file, revision=revision, **lenient)
+    return found
 
 
 def fetch_files(name: str, revision: str | None, *files: str) -> str:

@@ -6,21 +6,24 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from torch import nn
 
 from mopd.base.errors import InputError
 from mopd.config import LoraConfig, ModelConfig, TeacherConfig
-from mopd.models.hub import fetch_files, reading
+from mopd.models import fast_paths
+from mopd.models.hub import as_declared, fetch_files, reading
 
 FILE = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 # The inputs of Qwen3.5's linear attention, for which SGLang 1.0.1 refuses an adapter.
 NOT_IN_SGLANG = {"in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b"}
-# The settings that say only where an adapter's layers are, how each is scaled, or how it was trained.
-PLAIN_OPTIONS = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out"}
-PLAIN_OPTIONS |= {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
-PLAIN_OPTIONS |= {"lora_dropout", "init_lora_weights", "inference_mode", "task_type"}
+# The settings that say where an adapter's layers are and how each is scaled.
+LAYOUT_OPTIONS = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out"}
+LAYOUT_OPTIONS |= {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
+# With those that say only how it was trained.
+PLAIN_OPTIONS = LAYOUT_OPTIONS | {"lora_dropout", "init_lora_weights", "inference_mode", "task_type"}
 PLAIN_OPTIONS |= {"base_model_name_or_path", "revision", "auto_mapping", "peft_version"}
 
 
@@ -113,7 +116,7 @@ def check_adapter(teacher: TeacherConfig) -> None:
     """Refuses an adapter that the teacher's engine would not run as peft does."""
     adapter = str(fetch_adapter(teacher))
     settings = read_adapter_config(adapter)
-    _refuse_activated(adapter, settings)
+    refuse_activated(adapter, settings)
     if teacher.engine.type == "sglang":
         scaling = (key for key in ("use_rslora", "rank_pattern", "alpha_pattern") if getattr(settings, key))
         if option := next(scaling, None) or unusual(adapter):
@@ -125,19 +128,23 @@ def check_adapter(teacher: TeacherConfig) -> None:
 
 def load_alone(module: Any, adapter: str) -> Any:
     """The model with this one adapter, as peft makes it, whatever its options."""
+    return _with_adapter(module, adapter).get_base_model()
+
+
+def _with_adapter(module: Any, adapter: str) -> Any:
     import peft
 
-    _refuse_activated(adapter, read_adapter_config(adapter))
-    with reading("adapter", adapter), warnings.catch_warnings():
+    refuse_activated(adapter, read_adapter_config(adapter))
+    with reading("adapter", adapter), as_declared(module), warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
         model = peft.PeftModel.from_pretrained(module, adapter, torch_device="cpu")
         report = model.load_adapter(adapter, "default", torch_device="cpu")  # Only this call says what did not fit.
     if report.unexpected_keys:
         raise InputError(f"the adapter {adapter} was made for another base: see {report.unexpected_keys[0]}")
-    return model.get_base_model()
+    return model
 
 
-def _refuse_activated(adapter: str, settings: Any) -> None:
+def refuse_activated(adapter: str, settings: Any) -> None:
     if getattr(settings, "alora_invocation_tokens", None):
         raise InputError(f"the adapter {adapter} is an activated LoRA, which only peft's own forward pass can apply")
 
@@ -161,6 +168,26 @@ def merge(module: Any, adapter: Path) -> Any:
     import peft
 
     return peft.PeftModel.from_pretrained(module, adapter).merge_and_unload()
+
+
+@torch.no_grad()
+def merge_exactly(module: Any, adapter: str) -> Any:
+    """The plain model that scores as the adapted one does, whatever the adapter's options. No weights stay tied."""
+    model, ids = _with_adapter(module, adapter), torch.arange(16)[None] % module.get_input_embeddings().weight.shape[0]
+    expected, seen = model(input_ids=ids, use_cache=False).logits, set[int]()
+    for part in model.modules():  # Merged into a tied weight, what adapts the embeddings would change the head too.
+        if isinstance(weight := part._parameters.get("weight"), nn.Parameter):
+            if id(weight) in seen:
+                part.weight = nn.Parameter(weight.clone(), requires_grad=False)
+            seen.add(id(weight))
+    with reading("adapter", adapter):
+        merged = model.merge_and_unload()
+    if fast_paths.disagreement([merged(input_ids=ids, use_cache=False).logits], [expected], torch.float32):
+        raise InputError(
+            f"the adapter {adapter} scores otherwise once peft has merged it; "
+            "name the other teachers in student.merge.teachers"
+        )
+    return merged
 
 
 def _is_projection(part: nn.Module) -> bool:

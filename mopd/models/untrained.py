@@ -29,6 +29,12 @@ def read_untrained(source: ModelConfig, module: Any) -> dict[str, Tensor]:
     return {name: files.read(name) for name in names if not _COMPUTED.search(name)}
 
 
+def is_never_loaded(module: Any, name: str) -> bool:
+    """Whether the model's class is known to pass over a stored tensor of this name."""
+    patterns = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
+    return bool(_COMPUTED.search(name)) or any(re.search(pattern, name) for pattern in patterns)
+
+
 def add_untrained(folder: Path, tensors: dict[str, Tensor]) -> None:
     """Adds the tensors to an export. If there are none, it removes their layers from the export's config."""
     if not tensors:
@@ -38,7 +44,7 @@ def add_untrained(folder: Path, tensors: dict[str, Tensor]) -> None:
         ]:
             for part, key in declared:
                 part[key] = 0
-            (folder / "config.json").write_text(to_json(config, indent=2), "utf-8")
+            (folder / "config.json").write_text(json.dumps(config, indent=2), "utf-8")
     elif (index_file := folder / "model.safetensors.index.json").exists():
         save_file(tensors, folder / f"model-{FILE}", {"format": "pt"})
         index = json.loads(index_file.read_bytes())

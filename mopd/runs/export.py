@@ -17,7 +17,8 @@ from mopd.base.ownership import replace_files
 from mopd.base.run_folder import MODEL_FILES, RunFolder, read_document, scratch_path
 from mopd.config import ModelConfig
 from mopd.models import lora
-from mopd.models.hub import load_module, skeleton
+from mopd.models.hub import is_tied, load_dequantized, load_module, skeleton
+from mopd.models.model_files import describe_weights
 from mopd.models.untrained import FILE as UNTRAINED
 from mopd.models.untrained import add_untrained, read_untrained
 from mopd.runs.checkpoint_files import explain as explain
@@ -100,9 +101,11 @@ def _write(checkpoint: Path, folder: Path, adapter: Path, dtype: torch.dtype, tr
         untrained = load_file(checkpoint / UNTRAINED) if (checkpoint / UNTRAINED).exists() else {}
     trained = _fingerprints(module.to(dtype))
     module.save_pretrained(folder)
+    tied = is_tied(module)
     del module
-    # Overwrite transformers' files with ours, which have the tokenizer and stop tokens that training used.
-    shutil.copytree(checkpoint / MODEL_FILES, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("config.json"))
+    # Only the weights stay as transformers wrote them. The checkpoint has the original's other files.
+    shutil.copytree(checkpoint / MODEL_FILES, folder, dirs_exist_ok=True)
+    describe_weights(folder, dtype, tied)
     add_untrained(folder, untrained)
     loaded = _fingerprints(
         load_module(ModelConfig(model=str(folder), trust_remote_code=trust_remote_code), dtype).to(dtype)
@@ -149,7 +152,7 @@ def _merged(checkpoint: Path, adapter: Path, trust_remote_code: bool) -> tuple[A
     save_file({lora.stored_name(name): tensor for name, tensor in tensors.items()}, adapter / lora.FILE)
     # Merged in fp32: added to bf16 weights, a small adapter would round away.
     base = ModelConfig(model=name, revision=config.revision, trust_remote_code=trust_remote_code)
-    untrained = read_untrained(base, module := load_module(base, torch.float32))
+    untrained = read_untrained(base, module := load_dequantized(base, torch.float32))
     return lora.merge(module, adapter), untrained
 
 

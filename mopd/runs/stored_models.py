@@ -1,15 +1,17 @@
-"""Lets a run's folder or a checkpoint stand wherever a config or a command takes a model."""
+"""Lets a run's folder or a checkpoint stand for any model, and an adapter's folder for a teacher's."""
 
 import hashlib
+import json
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from mopd.base.errors import blaming
+from mopd.base.errors import InputError, blaming
 from mopd.base.run_folder import INDEX, MODEL_FILES, RunFolder, find_model, is_checkpoint, lock
-from mopd.config import RunConfig
+from mopd.config import RunConfig, TeacherConfig
+from mopd.runs.relocation import find_base
 
 
 def described(config: RunConfig) -> RunConfig:
@@ -66,6 +68,31 @@ def _export(checkpoint: Path, folder: Path, trust_remote_code: bool) -> None:
     export(checkpoint, folder, folder / "adapter", "float32", trust_remote_code)
 
 
+def _on_its_base(teacher: TeacherConfig) -> TeacherConfig:
+    """If the teacher's `model` is an adapter's folder, makes that its `adapter`, on the base that it names."""
+    folder = Path(str(teacher.model))
+    is_whole = is_checkpoint(folder) or any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+    if is_whole or not (file := folder / "adapter_config.json").exists():
+        return teacher
+    if teacher.adapter:
+        raise InputError(f"its `model`, {folder}, is an adapter too; name the whole model that `adapter` applies to")
+    try:
+        base = (settings := dict(json.loads(file.read_bytes()))).get("base_model_name_or_path")
+    except (OSError, TypeError, ValueError) as error:
+        raise InputError(f"cannot read {file}: {error}") from error
+    if not (base and isinstance(base, str)):
+        raise InputError(f"{file} names no base model; give the base as `model`, and this folder as `adapter`")
+    own_tokenizer = str(folder) if (folder / "tokenizer_config.json").exists() else None
+    return teacher.model_copy(
+        update={
+            "model": find_base(base, folder.parent),
+            "revision": settings.get("revision"),
+            "adapter": str(folder) if teacher.has_weights else None,
+            "tokenizer": teacher.tokenizer or own_tokenizer,
+        }
+    )
+
+
 def _changed(
     config: RunConfig, student: bool, teachers: Iterable[str], change: Callable[[str, bool], str]
 ) -> RunConfig:
@@ -74,7 +101,8 @@ def _changed(
     for key, section in {**sections, **{f"teachers.{name}": config.teachers[name] for name in teachers}}.items():
         if section.model:
             with blaming(key):
-                model = change(find_model(section.model), section.trust_remote_code)
+                section = section if key == "student" else _on_its_base(section)
+                model = change(find_model(str(section.model)), section.trust_remote_code)
             changed[key] = section.model_copy(update={"model": model})
     others = {name: changed.get(f"teachers.{name}", teacher) for name, teacher in config.teachers.items()}
     return config.model_copy(update={"student": changed.get("student", config.student), "teachers": others})

@@ -9,6 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from models.storage import load
 from mopd.base.errors import InputError
 from mopd.checks.check import check
 from mopd.evaluation.merged_start import write_merge
@@ -27,10 +28,6 @@ before = peak()
 write_merge(load_config(Path(sys.argv[2])), Path(sys.argv[2] + ".out"))
 print(peak() - before)
 """
-
-
-def load(path):
-    return transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
 
 
 def assert_is_the_formula(folder, base, teachers, scale):
@@ -99,7 +96,6 @@ def test_adapters_beside_a_full_teacher(tmp_path, models, base, settings):
             r"teacher right has another shape.*embed_tokens.weight is \[100, 16\] in it, and \[100, 32\]",
         ),
         ({"num_hidden_layers": 3}, r"teacher right has another shape.*layers\.2.* absent in the student"),
-        ({"tie_word_embeddings": True}, "teacher right has another shape.*lm_head"),
         ({"words": [*WORDS[:4], *reversed(WORDS[4:])]}, "teacher right"),
     ],
 )

@@ -8,22 +8,19 @@ import types
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from architectures import write_architecture
+from models.storage import block_fp8, change_config
 from mopd.base.errors import InputError, RunError
 from mopd.base.run_folder import seal
 from mopd.checks.check import check
+from mopd.evaluation.merged_start import write_merge
 from mopd.runs.export import export, find_checkpoint
 from mopd_trainer.records.history import History
-from support import make_config, reference_logprobs, scored_sample, write_model
+from support import TEMPLATE, make_config, reference_logprobs, scored_sample, write_model
 from trainer.test_checkpoints import flip_a_bit_of_a_weight, saved, start  # noqa: F401
-
-
-def change_config(folder, **settings):
-    config = json.loads((folder / "config.json").read_text())
-    config.get("text_config", config).update(settings)
-    (folder / "config.json").write_text(json.dumps(config))
 
 
 def train_and_export(folder, models, *overrides):
@@ -68,6 +65,68 @@ def test_the_export_has_the_prediction_head_that_its_config_declares(tmp_path, m
     tensors, config = train_and_export(tmp_path, models, *overrides)
     assert tensors.keys() == before.keys() and all(torch.equal(tensors[name], head[name]) for name in head)
     assert config["text_config"]["mtp_num_hidden_layers"] == has_head
+
+
+def as_an_earlier_transformers_wrote_it(folder):
+    """Returns the files that describe the model."""
+    config = json.loads((folder / "config.json").read_text())
+    del config["rope_parameters"], config["dtype"]
+    config |= {"rope_theta": 100000, "torch_dtype": "bfloat16", "transformers_version": "4.40.1", "mine": [1]}
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "chat_template": (folder / "chat_template.jinja").read_text(),
+    }
+    (folder / "chat_template.jinja").unlink()
+    files = {
+        "config.json": config,
+        "generation_config.json": {"eos_token_id": 1, "temperature": 0.6, "do_sample": True},
+        "tokenizer_config.json": settings,
+        "special_tokens_map.json": {"eos_token": "<eos>", "unk_token": "<unk>"},
+    }
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+    return files
+
+
+@pytest.mark.parametrize("way", ["full", "lora", "merge"])
+def test_the_originals_files_are_kept_but_for_what_training_changed(tmp_path, models, way):
+    write_model(base := tmp_path / "base")
+    expected = as_an_earlier_transformers_wrote_it(base)
+    expected["config.json"]["torch_dtype"] = "float32"
+    if way == "merge":
+        teacher = f"teachers.left.model={base}", "student.merge={scale: 1, teachers: [left]}"
+        write_merge(make_config(tmp_path, models | {"student": str(base)}, *teacher), tmp_path / "out")
+    else:
+        train_and_export(tmp_path, models, "sampling.stop_token_ids=[2]", *["student.lora={}"] * (way == "lora"))
+        expected["generation_config.json"]["eos_token_id"] = [1, 2]
+    assert {name: json.loads((tmp_path / "out" / name).read_text()) for name in expected} == expected
+    assert (tmp_path / "out/tokenizer.json").read_bytes() == (base / "tokenizer.json").read_bytes()
+    assert not (tmp_path / "out/chat_template.jinja").exists()
+
+
+def test_a_tokenizer_from_another_folder_is_exported_with_all_its_templates(tmp_path, models):
+    write_model(tmp_path / "base", template=None)
+    write_model(tmp_path / "tokens", template=(templates := {"default": TEMPLATE, "tool_use": TEMPLATE + " "}))
+    train_and_export(tmp_path, models, f"student.tokenizer={tmp_path / 'tokens'}")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == templates
+
+
+def test_code_that_the_config_names_is_exported_although_mopd_did_not_run_it(tmp_path, models):
+    write_model(base := tmp_path / "base")
+    change_config(base, auto_map={"AutoModelForCausalLM": "modeling_own.Own"})
+    code = {"modeling_own.py": "from .layers import Own\n", "layers.py": "raise SystemExit\n"}
+    for name, text in {**code, "train.py": ""}.items():
+        (base / name).write_text(text)
+    train_and_export(tmp_path, models)
+    assert {path.name: path.read_text() for path in (tmp_path / "out").glob("*.py")} == code
+
+
+@pytest.mark.parametrize("overrides", [[], ["student.lora={}"]], ids=["full", "lora"])
+def test_the_export_of_a_quantised_student_is_not_declared_quantised(tmp_path, models, overrides):
+    write_model(tmp_path / "base")
+    block_fp8(tmp_path / "base")
+    tensors, config = train_and_export(tmp_path, models, *overrides)
+    assert "quantization_config" not in config and not any("scale" in name for name in tensors)
 
 
 def test_an_export_that_would_load_as_another_model_is_not_written(saved, tmp_path, monkeypatch):  # noqa: F811

@@ -12,12 +12,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.dynamic_module_utils import custom_object_save
 
 from mopd.base.errors import InputError
 from mopd.base.samples import Sample
 from mopd.config import RunConfig
-from mopd.models import hub, lora, untrained
+from mopd.models import hub, lora, model_files, untrained
 from mopd.models.model import CausalModel, limit_memory, pick_dtype
 from mopd.models.tokenizer import Tokenizer
 from mopd.runs.export import MODEL_FILES, VALUE_HEAD
@@ -149,14 +148,9 @@ class Student:
     def describe(self, checkpoint_folder: Path) -> None:
         """Writes all that an export needs beside the tensors."""
         folder = checkpoint_folder / MODEL_FILES
-        self.module.config.save_pretrained(folder)
-        if self.module._auto_class:  # A model with code of its own.
-            custom_object_save(self.module, folder)
-        generation = hub.load_generation_config(self._config.student, self.module.config)
-        generation.eos_token_id = sorted(self.tokenizer.stop_ids) or None
-        generation.to_json_file(folder / "generation_config.json")
-        self.tokenizer.save(folder)
-        hub.copy_processor_files(self._config.student, folder)
+        model_files.copy_model_files(self._config.student, self.tokenizer, folder)
+        model_files.describe_weights(folder, torch.float32, self._is_tied)
+        model_files.set_stop_ids(folder, self.tokenizer.stop_ids, self.module.config)
         if self.adapter:
             self.adapter.save_pretrained(checkpoint_folder)
         elif self._untrained:
@@ -164,6 +158,7 @@ class Student:
 
     def _load(self, dtype: torch.dtype | str) -> Any:
         module, source = hub.load_module(self._config.student, dtype), self._config.student
+        self._is_tied = hub.is_tied(module)
         self._untrained = {} if source.lora else untrained.read_untrained(source, module)
         return module
 
