@@ -5,7 +5,7 @@ export PATH := $(VENV)/bin:$(PATH):$(CURDIR)/.tools/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-fast lint format protos test-demo test-tictactoe chaos test-sglang test-gpu test-install constraints
-.PHONY: bench bench-gpu images test-cluster test-monitoring chart-schema dashboards docs test-models test-oldest
+.PHONY: bench bench-gpu images test-cluster test-monitoring chart-schema dashboards docs test-models test-oldest test-earlier
 .PHONY: test-python site bench-combining bench-scale
 
 setup: .venv/.installed
@@ -108,6 +108,17 @@ test-oldest: setup .tools/oldest/.installed
 	  echo "import site; site.addsitedir('$$(echo $(VENV)/lib/*/site-packages)')" > $$folder/shared.pth; done
 	.tools/oldest/bin/pip install --quiet --no-compile --no-cache-dir \
 	  $$(sed -nE 's/^ *"(torch|transformers)>=([0-9.]+),.*/\1==\2/p' pyproject.toml)
+	touch $@
+
+# Exports of SmolLM2, read by transformers 4.57.
+test-earlier: setup .tools/earlier/.installed
+	.venv/bin/pytest -rP tests/earlier_lane $(ARGS)
+
+# torch and every other package are those of .venv.
+.tools/earlier/.installed: | setup
+	$(PYTHON) -m venv .tools/earlier
+	for folder in .tools/earlier/lib/*/site-packages; do echo $(VENV)/lib/*/site-packages > $$folder/shared.pth; done
+	.tools/earlier/bin/pip install --quiet --no-compile --no-warn-conflicts transformers==4.57.6
 	touch $@
 
 test-gpu: setup
