@@ -1,9 +1,12 @@
 """Prints to the terminal. Names, paths and messages are printed as plain text, never as markup."""
 
+import errno
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import rich.table
@@ -29,6 +32,16 @@ def printable(text: str) -> str:
 class _Console(Console):
     def render_str(self, text: str, **options: Any) -> Text:
         return super().render_str(printable(text), **options)
+
+    def _write_buffer(self) -> None:
+        """A closed pipe or terminal loses the output, and does not end the work."""
+        try:
+            super()._write_buffer()
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), self.file.fileno())
 
 
 out = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)

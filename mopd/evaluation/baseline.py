@@ -27,8 +27,6 @@ def score_base(config: RunConfig) -> dict[str, Any]:
     except torch.OutOfMemoryError:
         log.warning("base_not_scored", cause="the model does not fit one GPU")
         return {}
-    finally:
-        torch.cuda.empty_cache()
     examples = (example for name, found in evaluations.items() for example in found.examples(name))
     write_text(RunFolder(config.output).samples / "base.jsonl", "".join(map(to_json, examples)))
     return {name: found.figures() | found.statistics() for name, found in evaluations.items()}

@@ -1,18 +1,24 @@
 """Finds the files and the engine for a model that a command runs by itself, with no services."""
 
 import asyncio
+import gc
 import shutil
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
+import torch
+
 from mopd.base.errors import InputError
 from mopd.base.run_folder import find_model, is_checkpoint
+from mopd.base.system import release_memory
 from mopd.base.terminal import warn
 from mopd.config import ModelConfig, RunConfig, SglangEngineConfig, TeacherEngineConfig, TorchEngineConfig
 from mopd.engines import Engine
+from mopd.models import fast_paths
 from mopd.models.lora import ADAPTER_CONFIG, read_adapter_config, unusual
+from mopd.models.model import limit_memory, pick_device
 from mopd.models.weight_files import refuse_false_tie
 from mopd.runs.relocation import find_base
 from mopd.runs.stored_models import described_model, whole_model
@@ -73,7 +79,9 @@ def choose_engine(
         is_not_student = (other.adapter and adapter) or source.model != config.student.model
         if other.engine.type != "openai" and other.model == source.model and is_not_student:
             key, engine = f"teachers.{name}", other.engine
-    if in_process or not isinstance(engine, SglangEngineConfig):
+    if in_process:  # The cap on this process's memory belongs to its own role.
+        return torch_engine(engine).model_copy(update={"memory_share": None})
+    if not isinstance(engine, SglangEngineConfig):
         return torch_engine(engine)
     if adapter and (oddity := unusual(adapter)):
         warn(f"SGLang takes no adapter with {oddity}, so the torch engine answers.")
@@ -98,6 +106,21 @@ def whole(source: ModelConfig, engine: TeacherEngineConfig | None = None) -> Ite
         return
     with whole_model(source.model, source.trust_remote_code) as model:
         yield source.model_copy(update={"model": model})
+
+
+@contextmanager
+def lent(device: str, memory_share: float | None) -> Iterator[None]:
+    """Lends the trainer's process and its cap on memory to the models that the block loads. Nothing of them stays."""
+    verdicts = dict(fast_paths.verdicts)  # The manifest lists this process's as the trainer's.
+    limit_memory(pick_device(device), memory_share)
+    try:
+        yield
+    finally:
+        fast_paths.verdicts.clear()
+        fast_paths.verdicts.update(verdicts)
+        gc.collect()
+        torch.cuda.empty_cache()
+        release_memory()
 
 
 @asynccontextmanager

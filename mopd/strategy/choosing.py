@@ -9,6 +9,7 @@ from mopd.base.run_folder import RunFolder, read_document
 from mopd.config import AdvantageConfig, CandidateConfig, DistillationConfig, RunConfig, TopkKlConfig
 from mopd.config.choices import Choice, is_open, settings_of, with_choices
 from mopd.evaluation import baseline, merged_start
+from mopd.evaluation.loading import lent
 from mopd.models.tokenizer import Tokenizer
 from mopd.runs.decisions import is_from_before_plans, stored_settings
 from mopd.runs.dividing import describe_rows
@@ -22,7 +23,8 @@ from mopd.strategy.answer_lengths import longest_answers
 def prepare(config: RunConfig) -> dict[str, Any]:
     """Called by the trainer. Writes any merged start, and returns what was decided. A begun run keeps its decisions."""
     folder, plan = RunFolder(config.output), plan_run(config)
-    _resume(plan) if folder.has_begun() else _choose(plan)
+    with lent(config.training.device, config.training.memory_share):
+        _resume(plan) if folder.has_begun() else _choose(plan)
     manifest = read_document(folder.manifest)
     others = {key: manifest[key] for key in ("rows", "baseline") if key in manifest}
     return {**manifest["choices"], "settings": stored_settings(manifest), **others}

@@ -13,13 +13,11 @@ from mopd.base.errors import InputError
 from mopd.base.logs import log
 from mopd.base.order import PromptOrder, derive_seed
 from mopd.base.samples import Array, Sample
-from mopd.base.system import release_memory
 from mopd.config import AdvantageConfig, ModelConfig, RunConfig
 from mopd.data import Row, domain_rows
 from mopd.engines import Engine, Request, Served
 from mopd.engines.torch.engine import TorchEngine
 from mopd.evaluation.loading import running, torch_engine
-from mopd.models import fast_paths
 from mopd.models.compatibility import merges_stops
 from mopd.models.hub import skeleton
 from mopd.models.merging import movement
@@ -76,18 +74,12 @@ def model_size(source: ModelConfig) -> Size:
 
 def compare_answers(config: RunConfig) -> dict[str, Answers]:
     """The student answers on this process's device, and the teacher services score it. Empty if it does not fit."""
-    verdicts = dict(fast_paths.verdicts)  # The manifest lists this process's as the trainer's.
+    gc.collect()  # A model that chose the merge's scale may still hold the GPU.
     try:
         return asyncio.run(_compare_answers(config))
     except torch.OutOfMemoryError:
         log.warning("student_not_measured", cause="the model does not fit one GPU")
         return {}
-    finally:
-        fast_paths.verdicts.clear()
-        fast_paths.verdicts.update(verdicts)
-        gc.collect()
-        torch.cuda.empty_cache()
-        release_memory()
 
 
 async def _compare_answers(config: RunConfig) -> dict[str, Answers]:

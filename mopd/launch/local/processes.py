@@ -41,7 +41,8 @@ class Process:
         self._family = {psutil.Process(self._child.pid)}
         self._running_at = self._examined_at = time.monotonic()
         self._channel = grpc.insecure_channel(f"{HOST}:{service.port}", CHANNEL_OPTIONS)
-        self._answered_at = math.inf  # Until a service first answers, its own startup deadlines apply.
+        # Checks are counted and not timed, since the launcher may itself be suspended for a while.
+        self._unanswered = -math.inf  # Until a service first answers, its own startup deadlines apply.
 
     @property
     def status(self) -> int | None:
@@ -58,15 +59,16 @@ class Process:
         if time.monotonic() - self._examined_at > EXAMINE_SECONDS:
             self._examined_at = time.monotonic()
             self.track_children()
+            self._unanswered += 1
             self._check = HealthStub(self._channel).Check.future(HealthCheckRequest(), timeout=EXAMINE_SECONDS)
             self._check.add_done_callback(self._heard)
 
     def _heard(self, check: grpc.Future) -> None:
         if not check.cancelled() and not check.exception():
-            self._answered_at = time.monotonic()
+            self._unanswered = 0
 
     def is_silent(self, seconds: float) -> bool:
-        return time.monotonic() - self._answered_at > seconds + EXAMINE_SECONDS
+        return (self._unanswered - 1) * EXAMINE_SECONDS >= seconds  # The last check may be on its way.
 
     def terminate(self) -> None:
         self._child.terminate()
