@@ -5,12 +5,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from mopd.base.secrecy import redact
+
 
 class MopdError(Exception):
     """A failure whose message explains it fully, so it is shown without a traceback."""
 
     exit_status = 1
     retry = False  # whether starting the service again may help
+
+    def __str__(self) -> str:
+        return redact(super().__str__())
 
 
 class InputError(MopdError):

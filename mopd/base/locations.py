@@ -2,6 +2,8 @@
 
 import re
 
+from mopd.base.secrecy import CREDENTIALS
+
 BUILT_IN = "puzzles:"
 PICKLED = ".cloudpickle"
 
@@ -12,7 +14,9 @@ def is_url(location: str) -> bool:
 
 def shown(location: str) -> str:
     """A location without the parts of a URL that may hold credentials."""
-    return re.sub(r"(?<=://)[^/]*@", "", location.partition("?")[0]) if is_url(location) else location
+    if not is_url(location):
+        return location
+    return re.sub(r"(?<=://)[^/]*@", "", CREDENTIALS.sub("", location.partition("?")[0], 1))
 
 
 def is_pickled(home: str) -> bool:

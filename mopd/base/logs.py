@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import re
 import sys
 from typing import Any
@@ -10,31 +9,15 @@ from typing import Any
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
+from mopd.base.secrecy import guard_output, redact_line
+from mopd.base.secrecy import redact as redact
+
 log: structlog.typing.FilteringBoundLogger = structlog.get_logger()
-
-_SECRET_VARIABLE = re.compile(r"(TOKEN|PASSWORD|SECRET|_KEY)$")
-_URL_CREDENTIALS = re.compile(r"""(?<=://)[^/\s"]+(?=@)""")
-_URL_QUERY = re.compile(r"""(://[^\s"?]{1,2048}\?)[^\s"\\]*=[^\s"\\]*""")
-# Shorter values would match ordinary words and numbers.
-_SHORTEST_SECRET = 8
-
-
-def redact(text: str, secrets: list[str] | None = None) -> str:
-    """Hides the credentials in URLs, and the values of the environment's tokens, keys and passwords."""
-    for secret in _secrets() if secrets is None else secrets:
-        text = text.replace(secret, "<redacted>")
-    if "://" not in text:
-        return text
-    return _URL_QUERY.sub(r"\1<redacted>", _URL_CREDENTIALS.sub("<redacted>", text))
-
-
-def _secrets() -> list[str]:
-    values = (value.strip() for name, value in os.environ.items() if _SECRET_VARIABLE.search(name))
-    return [value for value in values if len(value) >= _SHORTEST_SECRET]
 
 
 def log_as_json(service: str) -> None:
     """Writes this process's events, other libraries' logs and Python's warnings as JSON lines."""
+    guard_output()
 
     def add_service(_logger: WrappedLogger, _method: str, event: EventDict) -> EventDict:
         return {"service": service, **event}
@@ -45,10 +28,9 @@ def log_as_json(service: str) -> None:
         structlog.processors.TimeStamper(fmt="iso", key="time"),
         structlog.processors.format_exc_info,
     ]
-    secrets = [json.dumps(secret)[1:-1] for secret in _secrets()]
 
     def serialise(event: EventDict, **options: Any) -> str:
-        return redact(json.dumps(event, **options), secrets)
+        return redact_line(json.dumps(event, **options))
 
     render = structlog.processors.JSONRenderer(serialise)
     structlog.configure(

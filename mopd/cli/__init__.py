@@ -10,6 +10,7 @@ import typer
 
 from mopd.base.errors import Interrupted, MopdError
 from mopd.base.logs import silence_events
+from mopd.base.secrecy import guard_output
 from mopd.cli.arguments import ConfigPath, Dtype, Overrides, RunPath, SitePath, Split
 from mopd.cli.cluster import fetch, status, submit
 from mopd.cli.data_sets import puzzles, tictactoe, verify
@@ -55,6 +56,7 @@ data.command()(verify)
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     silence_events()
+    guard_output()
     try:
         app()
     except Interrupted as error:

@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails
 from mopd.base import limits
 from mopd.base.errors import InputError
 from mopd.base.locations import BUILT_IN, is_url, split_task
-from mopd.base.logs import redact
+from mopd.base.secrecy import learn, redact
 from mopd.config import RunConfig, Section
 
 Tree = dict[str, Any]
@@ -84,6 +84,7 @@ def build_config(tree: Tree, overrides: Sequence[str], origin: str, base: Path) 
     for override in overrides:
         _apply(tree, override)
     _anchor_paths(tree, Path.cwd())
+    learn(tree)
     if is_url(str(tree.get("output"))):
         raise InputError(f"{origin}: output: should be a folder; give a URL as `mirror`")
     return validate(RunConfig, tree, origin)

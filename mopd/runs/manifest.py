@@ -10,8 +10,8 @@ from typing import Any
 
 from mopd.base.errors import InputError
 from mopd.base.locations import shown
-from mopd.base.logs import redact
 from mopd.base.run_folder import RunFolder, digest_files, read_document, read_if_whole, write_document
+from mopd.base.secrecy import HIDDEN, redact
 from mopd.config import DatasetConfig, RunConfig
 from mopd.config.config_file import build_config
 from mopd.data import with_updates
@@ -38,7 +38,6 @@ KEPT = (
 )
 
 SECRET = r"[\w-]*(?:key|token|secret|password)"
-HIDDEN = "<redacted>"
 
 
 def describe_run(config: RunConfig) -> dict[str, Any]:
@@ -157,7 +156,8 @@ def read_run(root: Path, overrides: Sequence[str] = ()) -> tuple[dict[str, Any],
     manifest = read_document(path)
     if not all(isinstance(manifest.get(key), dict) for key in ("config", "data")):
         raise InputError(f"{root} is not a run's folder: its {path.name} has no `config` and `data`")
-    relocate(tree := _stored_settings(manifest), manifest, root.resolve())
+    # In a manifest that mopd did not write, a URL could name a variable, whose value would then be sent there.
+    relocate(tree := _public(_stored_settings(manifest)), manifest, root.resolve())
     return manifest, build_config({**tree, "output": str(root.resolve())}, overrides, str(path), root.resolve())
 
 

@@ -1,6 +1,6 @@
 """The words in which one service tells another why a prompt or an answer failed."""
 
-from mopd.base.logs import redact
+from mopd.base.secrecy import redact
 
 CAUSE_CHARACTERS = 1000
 # The ledger's reasons for a prompt that was dropped because its task raised, hung or returned no number.

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from mopd.base.errors import CrashError, MopdError, RunError
-from mopd.base.logs import log, log_as_json, redact
+from mopd.base.logs import log, log_as_json
 from mopd.base.run_folder import RunFolder
 from mopd.base.system import kill_family
 from mopd.config import RunConfig
@@ -77,7 +77,7 @@ def fail(error: Exception) -> NoReturn:
     known = error if isinstance(error, MopdError) else CrashError(f"{type(error).__name__}: {error}")
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         known = RunError(f"the disk is full: {error}")
-    fields = {"cause": redact(str(known)), "exit_status": known.exit_status, "retry": known.retry}
+    fields = {"cause": str(known), "exit_status": known.exit_status, "retry": known.retry}
     # Use a separate file, since the log's disk may be full. Kubernetes shows it as the termination message.
     if path := os.environ.get(CAUSE_VARIABLE):
         with suppress(OSError), Path(path).open("a") as file:

@@ -17,8 +17,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from mopd.base import limits
 from mopd.base.errors import RunError
-from mopd.base.logs import log, redact
+from mopd.base.logs import log
 from mopd.base.run_folder import to_json
+from mopd.base.secrecy import redact
 from mopd.wire.gate import Gate
 from mopd.wire.rpc import SERVER_OPTIONS
 from mopd.wire.tokens import run_token

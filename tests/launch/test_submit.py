@@ -46,10 +46,11 @@ def plan(folder, *overrides, **site):
 
 
 def test_the_plan_needs_no_cluster_no_helm_and_no_torch_and_shows_no_secret(tmp_path):
-    secrets = ["buffer.redis_url=redis://:hunter2@db", "domains.countdown.train=https://me:hunter2@host/a?sig=hunter2"]
+    secrets = ["buffer.redis_url=redis://:hunter2@db", "domains.countdown.train=https://me:${WORD}@host/a?sig=${WORD}"]
     command = [sys.executable, "-X", "importtime", "-m", "mopd", "submit", RECIPES / "campaign.yaml", *secrets]
     environment = os.environ | {
         "PATH": "",
+        "WORD": "hunter2",
         "KUBECONFIG": str(tmp_path / "none"),
         "MOPD_SITE": str(RECIPES / "site.yaml"),
     }

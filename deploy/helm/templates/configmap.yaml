@@ -1,3 +1,4 @@
+{{- include "mopd.refuseSecrets" . -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:

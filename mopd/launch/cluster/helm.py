@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from mopd.base.errors import InputError, MopdError, RunError
-from mopd.base.logs import redact
+from mopd.base.secrecy import redact
 from mopd.config.config_file import Tree
 from mopd.launch.cluster.site import Site
 

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from mopd.base.errors import InputError, blaming
 from mopd.base.locations import is_pickled, is_url, split_task
+from mopd.base.secrecy import literal_secrets
 from mopd.config import RunConfig
 from mopd.config.config_file import Tree, is_code, path_keys
 from mopd.launch.cluster.site import Site, Volume
@@ -48,6 +49,11 @@ def ship(config: RunConfig, site: Site) -> Shipment:
     for name, address in servers.items():
         with blaming(name):
             _refuse_loopback(address or "")
+    for name, _ in literal_secrets(tree):
+        raise InputError(
+            f"{name} holds a secret, and the config would be stored in a ConfigMap. Put the secret in a Kubernetes "
+            "Secret that `values.workers.envFrom` names in the site file; a URL can refer to it as ${NAME}"
+        )
     return shipment
 
 

@@ -15,6 +15,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from mopd.base import secrecy
 from mopd.base.errors import MopdError, RunError
 from mopd.base.logs import silence_events
 from mopd.base.system import kill_family, usable_cores
@@ -27,7 +28,7 @@ def call_isolated(name: str, function: Callable[..., T], *arguments: Any, nurser
     """Returns what `function` returns, or raises its MopdError. `name` says what the work is, such as `checks`."""
     with tempfile.TemporaryDirectory(prefix="mopd-") as scratch, ExitStack() as stack:
         request, reply = Path(scratch, "request"), Path(scratch, "reply")
-        request.write_bytes(pickle.dumps((function, arguments)))
+        request.write_bytes(pickle.dumps((function, arguments, secrecy.known_values, secrecy.known_variables)))
         command, threads = [__name__, str(request), str(reply)], {"OMP_NUM_THREADS": str(usable_cores())}
         forked = nursery.fork(name, command, threads, {}) if nursery else None
         child = forked or stack.enter_context(_start(command))
@@ -59,8 +60,11 @@ def _serve(request: Path, reply: Path) -> NoReturn:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # A reward function may print, and the caller's standard output may be data.
     silence_events()
+    secrecy.guard_output()
     try:
-        function, arguments = pickle.loads(request.read_bytes())
+        function, arguments, values, variables = pickle.loads(request.read_bytes())
+        secrecy.known_values |= values
+        secrecy.known_variables |= variables
         reply.write_bytes(pickle.dumps(function(*arguments)))
     except MopdError as error:
         reply.write_bytes(pickle.dumps(error))

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from mopd.base.run_folder import RunFolder, to_json
+from mopd.base.secrecy import redact_line
 
 # `on_change: restart` moves the folder away, and the log should stay with the new run.
 REOPEN_SECONDS = 5
@@ -43,7 +44,7 @@ def tee(output: Path, module: str, arguments: list[str]) -> int:
     )
     signal.signal(signal.SIGTERM, lambda *_: child.terminate())
     assert child.stdout
-    for line in child.stdout:
+    for line in map(redact_line, child.stdout):
         if line.startswith('{"'):
             write(line)
         elif line.strip():  # from torchrun, or a library's C code

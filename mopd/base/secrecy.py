@@ -1,0 +1,164 @@
+"""What counts as a secret, and how it is kept out of everything that mopd writes, prints or shows to a model."""
+
+import functools
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, TextIO
+from urllib.parse import quote, quote_plus, unquote
+
+HIDDEN = "<redacted>"
+# Shorter values would match ordinary words and numbers.
+SHORTEST = 8
+# Stands for an environment variable in a URL's user name, password or query.
+VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
+# A URL's user name and password. The second form is for a password whose slash was not escaped.
+CREDENTIALS = re.compile(r"""(?<=://)(?:[^/\s"]+|[^/\s":\[]*:(?!\d*/)[^\s"@]{1,256})(?=@)""")
+
+_SECRET_VARIABLE = re.compile(
+    r"(TOKEN|PASSWORD|PASSWD|SECRET|(_|API)KEYS?|_PASS|_PAT)(_?\d+)?$|(^|_)SECRET_(?!(FILE|PATH|DIR|NAME)$)", re.I
+)
+_QUERY = re.compile(r"""(://[^\s"?]{1,2048}\?)[^\s"\\]*=[^\s"\\]*""")
+# The chart's `mopd.refuseSecrets` has the same three patterns. The group is the secret.
+_IN_URL = (
+    r"://[^/:]*:([^/]+)@|^https?://([^/:@]{16,}):?@",
+    r"(?i)[?&][^=&]*(?:sig|token|key|secret|password|credential|auth)[^=&]*=([^&]+)|[?&][^=&]*=([^&]{20,})",
+)
+_IN_ARGUMENTS = (
+    r"(?i)(?:(?:api|access|auth|hf|secret)[-_]?(?:key|token)|secret|password)"
+    r"""\\?["=: ,]+\\?"?([^"\\ ,:=}\]$][^"\\ ,}\]]{5,})"""
+)
+_ARGUMENTS = ("flags", "command", "options")
+_LOCATIONS = ("train", "eval", "test", "mirror", "redis_url")
+
+# What the configs of this process have shown to be secret: values, and the names of environment variables.
+known_values: set[str] = set()
+known_variables: set[str] = set()
+
+
+def hide(text: str) -> str:
+    """Replaces each secret of the environment and the config. The rest stays as it is, so a model may read it."""
+    return _replaced(text, _spellings())
+
+
+def redact(text: str, secrets: list[str] | None = None) -> str:
+    """Also hides the credentials and the query of any URL, as suits an error. Cut the text only afterwards.
+
+    `secrets` are hidden in addition to those that are known.
+    """
+    return _without_credentials(_replaced(text, [*(secrets or ()), *_spellings()]))
+
+
+def redact_line(line: str) -> str:
+    """`redact` for a busy log. It notices a new variable at once, and a changed one within a second."""
+    return _without_credentials(_replaced(line, _recent_spellings()))
+
+
+def guard_output() -> None:
+    """Hides secrets in whatever this process prints from now on, which includes what the user's code prints."""
+    for name in ("stdout", "stderr"):
+        if not isinstance(stream := getattr(sys, name), _Guarded | None):
+            setattr(sys, name, _Guarded(stream))
+
+
+def learn(tree: Any) -> None:
+    """Notes the secrets that a config holds or names. The tree need not be valid."""
+    known_values.update(secret for _, secret in literal_secrets(tree))
+    for key, text in _texts(tree):
+        if key.endswith("_key_env"):
+            known_variables.add(text)
+        elif key.rpartition(".")[2] in _LOCATIONS:
+            known_variables.update(VARIABLE.findall(text))
+
+
+def literal_secrets(tree: Any) -> Iterator[tuple[str, str]]:
+    """The secrets that are written out in a config, each with its dotted key."""
+    for key, text in _texts(tree):
+        if (leaf := key.rpartition(".")[2]) in _LOCATIONS:
+            yield from ((key, secret) for secret in _in_url(text))
+        elif leaf in _ARGUMENTS:
+            yield from ((key, secret) for secret in re.findall(_IN_ARGUMENTS, text))
+
+
+def _texts(tree: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Arguments come as one text of JSON, since a secret is known by the argument before it."""
+    if key.rpartition(".")[2] in _ARGUMENTS and not key.rpartition(".")[0].endswith(("domains", "teachers")):
+        yield key, json.dumps(tree, default=str, skipkeys=True)
+    elif isinstance(tree, dict):
+        for name, branch in tree.items():
+            yield from _texts(branch, f"{key}.{name}".removeprefix("."))
+    elif isinstance(tree, list | tuple):
+        for branch in tree:
+            yield from _texts(branch, key)
+    elif isinstance(tree, str):
+        yield key, tree
+
+
+def _in_url(text: str) -> list[str]:
+    if "://" not in text:
+        return []
+    found = (groups for pattern in _IN_URL for groups in re.findall(pattern, VARIABLE.sub("", text)))
+    return [secret for groups in found for secret in groups if secret]
+
+
+def _spellings() -> list[str]:
+    """Longest first, so that no secret that contains another is left half hidden."""
+    secrets = set(known_values)
+    for name, value in os.environ.items():
+        secrets.update(_in_variable(name, value, name in known_variables))
+    return sorted({spelling for secret in secrets for spelling in _spell(secret)}, key=len, reverse=True)
+
+
+def _recent_spellings() -> list[str]:
+    return _spellings_at((len(os.environ), len(known_values), len(known_variables), int(time.monotonic())))
+
+
+@functools.lru_cache(1)
+def _spellings_at(_moment: object) -> list[str]:
+    return _spellings()
+
+
+@functools.lru_cache(4096)
+def _in_variable(name: str, value: str, is_known: bool) -> list[str]:
+    if is_known or _SECRET_VARIABLE.search(name):
+        return [value.strip(), *_in_url(f"://?{value.strip()}" if is_known else value.strip())]
+    return _in_url(value)  # such as DATABASE_URL or HTTPS_PROXY
+
+
+@functools.lru_cache(4096)
+def _spell(secret: str) -> set[str]:
+    """The secret as Python, JSON and URLs write it."""
+    if len(secret) < SHORTEST:
+        return set()
+    data = secret.encode(errors="surrogateescape")
+    in_json = (json.dumps(secret, ensure_ascii=only_ascii)[1:-1] for only_ascii in (True, False))
+    spellings = {secret, repr(secret)[1:-1], *in_json, quote(data), quote(data, safe=""), quote_plus(data)}
+    return {spelling for spelling in (*spellings, unquote(secret)) if len(spelling) >= SHORTEST}
+
+
+def _replaced(text: str, secrets: Iterable[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, HIDDEN)
+    return text
+
+
+def _without_credentials(text: str) -> str:
+    return _QUERY.sub(rf"\1{HIDDEN}", CREDENTIALS.sub(HIDDEN, text)) if "://" in text else text
+
+
+class _Guarded:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(_replaced(text, _recent_spellings()) if isinstance(text, str) else text)
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
