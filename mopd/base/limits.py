@@ -6,6 +6,7 @@ CONFIG_CHARACTERS = 2**22  # of those keys and values, and the bytes of their fi
 TEMPLATE_SECONDS = 2  # of CPU time, for one rendering
 TEMPLATE_CHARACTERS = 2**25  # that one rendering writes, and of any value that it makes
 TEMPLATE_DIGITS = 4300  # of a number that it computes; Python prints no more
+SPARE_BYTES = 2**24  # of disk beside a checkpoint: for the tokenizer, and the logs and summary that explain a failure
 
 MESSAGE_BYTES = 2**28
 PAYLOAD_BYTES = 2**30  # one prompt's samples, put to the buffer

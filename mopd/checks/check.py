@@ -10,8 +10,9 @@ from mopd.base.errors import InputError, RunError, blaming
 from mopd.base.run_folder import RunFolder
 from mopd.base.system import release_memory
 from mopd.checks.data import Survey, survey_data
+from mopd.checks.disk import check_disk
 from mopd.checks.kernels import check_kernels
-from mopd.checks.lengths import check_lengths
+from mopd.checks.lengths import Readers, check_lengths
 from mopd.checks.machine import Hardware, check_machine, plan_memory
 from mopd.checks.output import check_output
 from mopd.checks.own_loss import check_own_loss
@@ -85,6 +86,8 @@ def check(config: RunConfig, hardware: Hardware | None = None, machine: bool = T
             check_for_sglang(config.student.lora.targets or () if config.rollout.engine.type == "sglang" else ())
             with torch.device("meta"):
                 add_adapter(skeleton(config.student, torch.float32), config.student.lora, config.student)
+    if hardware is None:  # A trainer's pod has the run's volume.
+        findings.warnings += check_disk(config)
     check_own_loss(config, len(student.known))
     if config.training.sequence_ranks > 1:
         check_split(skeleton(config.student, torch.float32), config.training.sequence_ranks)
@@ -95,13 +98,14 @@ def check(config: RunConfig, hardware: Hardware | None = None, machine: bool = T
             toolbox(config, name, student)
     _check_merge(config, data)
     contexts, prompts, ours = {}, dict[str, TeacherPrompts](), student.describe()
+    tokenizers: dict[str, Tokenizer | None] = {}
     for name in config.active_teachers:
         teacher, tokenizer = _describe_teacher(config, name, data)
         findings.warnings += compare_teacher(config, name, ours, teacher)
         if reads_own_template(config, name, ours, teacher):
             prompts[name] = TeacherPrompts(config, name, student, tokenizer)
             _check_turns(config, prompts[name], data)
-        contexts[name] = teacher.context
+        contexts[name], tokenizers[name] = teacher.context, tokenizer
     if hardware is None and (machine or torch.cuda.is_available()):  # A trainer's pod has the other workers' image.
         findings.warnings += check_kernels(config)
     if machine and hardware is None and not RunFolder(config.output).is_finished(config.training.updates):
@@ -116,8 +120,8 @@ def check(config: RunConfig, hardware: Hardware | None = None, machine: bool = T
             config.sampling.context,
             *map(contexts.get, (route, config.references.get(route, ""))),
         )
-        context, theirs = min(filter(None, limits)), prompts.get(route)
-        length = check_lengths(config, student, name, split, survey, context, findings.notes, findings.warnings, theirs)
+        context, readers = min(filter(None, limits)), Readers(student, prompts.get(route), tokenizers.get(route))
+        length = check_lengths(config, readers, name, split, survey, context, findings.notes, findings.warnings)
         longest = max(longest, length)
     if machine:
         notes, warnings = plan_memory(config, hardware, longest)

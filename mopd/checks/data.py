@@ -1,6 +1,7 @@
-"""The checks that read every row, in one pass that keeps one number for each."""
+"""The checks that read every row, in one pass that keeps two numbers for each."""
 
 import math
+import unicodedata
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,18 +12,21 @@ import numpy as np
 from mopd.base.errors import InputError, blaming
 from mopd.checks.templated import Frames
 from mopd.config import HintConfig, RunConfig
+from mopd.config.domains import UNREAD
 from mopd.data import Messages, Row
 from mopd.data.cells import is_blank
-from mopd.data.hints import hinted
+from mopd.data.columns import refusal, unread
+from mopd.data.hints import for_teacher, hinted
 from mopd.data.messages import OTHER_TOOLS
 from mopd.data.row import as_messages
+from mopd.data.shaping import Shaper
 from mopd.environments import ENVIRONMENTS
 from mopd.models.chat_template import END_THINK
 from mopd.playing.referee import judges_training, try_task
 from mopd.runs.dividing import Rows, divide_rows
 from mopd.tasks import TASKS
 
-# Tokenising a large file would take minutes, so only this many of the longest rows, by bytes, are tokenised.
+# Tokenising a large file would take minutes, so of the rows that must fit, only this many of the longest are.
 LONGEST_ROWS = 32
 # A chat template may fail on one kind of row, such as those with tool calls, so one row of each kind is tried too.
 KINDS = 128
@@ -35,6 +39,7 @@ class Survey:
     rows: Sequence[Row]
     at_risk: list[Row]  # the first row, the first of each other kind, and then the longest
     sizes: np.ndarray | None = None  # each row's bytes of text; an environment's rows have none
+    forms: np.ndarray | None = None  # a number that rows share if they are of one kind and have as many turns
 
     @property
     def has_episodes(self) -> bool:
@@ -51,14 +56,14 @@ def survey_data(
     surveys: dict[tuple[str, str], Survey] = {}
     warnings: list[str] = []
     for (name, split), rows in (read or divide_rows(config).rows).items():
-        hint = config.domains[name].hint if split == "train" and name in config.routes else None
+        hint = config.domains[name].hint if name in config.routes else None
         judges = split != "train" or judges_training(config, name)
         opening = try_task(config, name, rows[0], judges) if config.samples or split != "train" else None
         if opening and config.domains[name].system_prompt:
             raise InputError(f"domains.{name}.system_prompt: an environment writes its own messages; remove it")
         with blaming(f"domains.{name}.{split if getattr(config.domains[name], split) else 'holdout'}"):
             surveys[name, split] = (
-                _survey_episodes(config.domains[name].task, rows, opening, hint)
+                _survey_episodes(config.domains[name].task, rows, opening, hint if split == "train" else None)
                 if opening
                 else _survey(config, name, split, rows, hint, warnings, frames)
             )
@@ -87,7 +92,8 @@ def _survey(
     domain = config.domains[name]
     sft = split == "train" and not config.samples
     task = domain.task if domain.task in TASKS and not sft else None
-    sizes = array("i")
+    sizes, forms, numbers = array("i"), array("i"), dict[object, int]()
+    placed = Shaper(domain.fields.model_dump(exclude_none=True), domain).placed
     kinds: dict[object, int] = {}  # the first row of each
     unused: dict[str, str] = {}  # each warning, and the first row that it is about
     for row in rows:
@@ -98,15 +104,23 @@ def _survey(
         is_framed = frames and frames.check(name, row, messages)
         if task:
             row.grader(task)
-        text = "".join([message["content"] for message in (hinted(messages, row, hint) if hint else messages)])
-        size, first, last = len(text) if text.isascii() else len(text.encode()), messages[0], messages[-1]
+        if hint:
+            read = hinted(messages, row, hint) if split == "train" else as_messages(for_teacher(row, hint).prompt)
+        text = "".join([message["content"] for message in (read if hint else messages)])
+        if not row.fields.keys().isdisjoint(UNREAD):
+            for column, cause in unread(row.fields, text + (row.reply or ""), config.sampling.chat_template_args):
+                if column not in placed:
+                    raise InputError(f"{row.where}: {refusal(column, cause)}")
+        size, first, last = len(text) if text.isascii() else _bytes(text), messages[0], messages[-1]
         if len(messages) <= 2 and len(first) == len(last) == 2 and type(messages) is list:
             kind: object = (len(messages), first["role"], last["role"])
         else:
-            kind, size = len(kinds) < KINDS and _kind(messages), size + _other_bytes(messages)
+            kind, size = _kind(messages), size + _other_bytes(messages)
+        kind = (kind, is_framed, "<" in text and ("<|" in text, END_THINK in text))
         if len(kinds) < KINDS:
-            kinds.setdefault((kind, is_framed, "<" in text and ("<|" in text, END_THINK in text)), len(sizes))
+            kinds.setdefault(kind, len(sizes))
         sizes.append(size)
+        forms.append(numbers.setdefault((kind, len(messages)), len(numbers)))
     warnings += [f"domains.{name}.{split}: {what} ({where})." for what, where in unused.items()]
     if task in ("exact", "choice") and not domain.fields.label:
         _check_labels(task, rows)
@@ -115,6 +129,7 @@ def _survey(
         rows,
         [rows[index] for index in dict.fromkeys([*kinds.values(), *longest.tolist()])],
         np.asarray(sizes),
+        np.asarray(forms),
     )
 
 
@@ -139,18 +154,23 @@ def _kind(messages: Messages) -> object:
     return frozenset(map(describe, messages[:-1])), describe(messages[-1]), bool(getattr(messages, "tools", None))
 
 
+def _bytes(text: str) -> int:
+    """Some tokenizers normalise a text first, which spells out characters such as ㍿."""
+    return max(len(text.encode()), len(unicodedata.normalize("NFKC", text).encode()))
+
+
 def _other_bytes(messages: Messages) -> int:
-    """The bytes of tools, tool calls and reasoning, which also take up the context."""
+    """The bytes of tools, tool calls and reasoning, which also take up the context. They count twice, since a
+    template may indent or escape them."""
     others = [value for m in messages if len(m) > 2 for key, value in m.items() if key not in ("role", "content")]
-    return sum(len(str(value).encode()) for value in [*others, *(getattr(messages, "tools", None) or ())])
+    return 2 * sum(len(str(value).encode()) for value in [*others, *(getattr(messages, "tools", None) or ())])
 
 
 def _unused_columns(row: Row, messages: Messages, system_prompt: str | None) -> Iterator[str]:
     """Yields what gives way to the config, or to the row's own. Refuses a column that would be lost otherwise."""
 
     def lost(column: str, cause: str) -> InputError:
-        cure = f"correct it, or set the domain's `ignore_columns: [{column}]` if it is not meant for the model"
-        return InputError(f"{row.where}: `{column}` {cause}; {cure}")
+        return InputError(f"{row.where}: {refusal(column, cause)}")
 
     if not is_blank(row.column("tools")) and not getattr(messages, "tools", None):
         raise lost("tools", "is not a list of schemas that a chat template gets")

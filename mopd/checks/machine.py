@@ -10,10 +10,9 @@ import redis
 import torch
 
 from mopd.base.errors import InputError, blaming
-from mopd.base.run_folder import RunFolder
 from mopd.base.system import usable_memory
 from mopd.checks.planning.fitting import advise
-from mopd.checks.planning.memory import GIB, Planner, buffer_bytes, disk_bytes, host_bytes
+from mopd.checks.planning.memory import GIB, Planner, buffer_bytes, host_bytes
 from mopd.config import EngineConfig, RunConfig, SglangEngineConfig
 from mopd.engines.sglang import nccl
 from mopd.models.model import pick_device
@@ -49,9 +48,7 @@ def check_machine(config: RunConfig) -> list[str]:
             connect_redis(config.buffer.redis_url).ping()
         except (ValueError, redis.RedisError) as error:
             raise InputError(f"buffer.redis_url: {error}") from error
-    return _check_disk(config) + (
-        _check_broadcast(config.rollout.engine) if config.rollout.weights == "broadcast" else []
-    )
+    return _check_broadcast(config.rollout.engine) if config.rollout.weights == "broadcast" else []
 
 
 def plan_memory(config: RunConfig, hardware: Hardware | None, prompt_tokens: int) -> tuple[list[str], list[str]]:
@@ -88,17 +85,6 @@ def plan_memory(config: RunConfig, hardware: Hardware | None, prompt_tokens: int
 
 def _parts(sizes: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {size / GIB:.1f}" for name, size in sizes.items() if size)
-
-
-def _check_disk(config: RunConfig) -> list[str]:
-    if RunFolder(config.output).saved_updates():  # Much of its need is taken already.
-        return []
-    free = shutil.disk_usage(next(path for path in (config.output, *config.output.parents) if path.exists())).free
-    with blaming("student"):
-        needed = disk_bytes(config)
-    if needed <= free:
-        return []
-    return [f"output: the run may need {needed / GIB:,.1f} GiB, and {config.output} has {free / GIB:,.1f} GiB free."]
 
 
 def _check_broadcast(engine: EngineConfig) -> list[str]:

@@ -20,6 +20,10 @@ from mopd.config.base import Location, Section, Seed, Text
 
 # The names of columns that hold something other than text, such as `images`, `image_1` and `audio_path`.
 MEDIA_COLUMN = re.compile(r"(image|audio|video)s?(_(\d+|bytes|(url|path|file)s?))?", re.IGNORECASE)
+# Other names of the columns that mopd reads. verifiers writes `tool_defs`, and OpenAI's older format `functions`.
+OTHER_NAMES = {"tool_defs": "tools", "functions": "tools", "system_prompt": "system", "system_message": "system"}
+# Columns that other trainers give to the model, and mopd cannot.
+UNREAD = ("history", "documents", "chat_template_kwargs")
 
 
 class DatasetConfig(Section):
@@ -106,8 +110,9 @@ def _name_functions(tools: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _can_be_ignored(column: str) -> str:
-    if column not in ("system", "tools", "reasoning") and not MEDIA_COLUMN.fullmatch(column):
-        raise ValueError("should be system, tools, reasoning, or a column of images, audio or video, such as images")
+    if column not in ("system", "tools", "reasoning", *OTHER_NAMES, *UNREAD) and not MEDIA_COLUMN.fullmatch(column):
+        others = ", ".join([*OTHER_NAMES, *UNREAD])
+        raise ValueError(f"should be system, tools, reasoning, {others}, or a column of images, audio or video")
     return column
 
 
@@ -157,9 +162,9 @@ class DomainConfig(Section):
     """Whether to format prompts with the tokenizer's chat template. Set it to false if your prompts are strings that
     already contain the template's tokens."""
     ignore_columns: tuple[Annotated[str, AfterValidator(_can_be_ignored)], ...] = ()
-    """Parts of each row to keep from the model. List `system`, `tools` or [a column of images, audio or
-    video](data.md#images-audio-and-video) to ignore that column. List `reasoning` to leave out the `reasoning_content`,
-    `reasoning` and `thinking` fields of messages."""
+    """Parts of each row to keep from the model. List `system`, `tools`, [another column that is meant for a
+    model](data.md#other-columns) or [a column of images, audio or video](data.md#images-audio-and-video) to ignore that
+    column. List `reasoning` to leave out the `reasoning_content`, `reasoning` and `thinking` fields of messages."""
     fields: FieldsConfig = FieldsConfig()
     """Where to find the prompt, label or reply in a row. Set it if your rows have none of the [known
     layouts](data.md#layouts)."""

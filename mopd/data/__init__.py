@@ -1,54 +1,61 @@
 """Reads prompts and SFT conversations from files, folders and Hub data sets, here or at a URL."""
 
-import json
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 
-from mopd.base.errors import InputError, blaming
-from mopd.base.locations import BUILT_IN, shown
+from mopd.base.errors import blaming
 from mopd.config import DomainConfig, RunConfig
 from mopd.config.division import Division
-from mopd.data import files, parquet, table, text
+from mopd.data import files
 from mopd.data.holdout import divide, hold_out
 from mopd.data.marks import prompt_hashes
+from mopd.data.reading import Reader, fill
 from mopd.data.row import Messages, Row
-from mopd.data.rows import Rows
 from mopd.data.selection import Selection
 from mopd.data.shaping import Shaper
-from mopd.tasks import puzzle_sets
 from mopd.tasks.tools import load_tools
 
 __all__ = ["Messages", "Row", "domain_rows", "read_rows"]
 
-TABLES = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
-COLUMNAR = {".parquet": parquet.pages, ".pq": parquet.pages}
-COLUMNAR |= dict.fromkeys([".arrow", ".feather", ".ipc"], parquet.arrow_pages)
-SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
-
 
 def domain_rows(config: RunConfig, name: str, split: str = "train") -> Sequence[Row]:
     """Until the run's rows are divided, `holdout` looks at this domain alone."""
-    domain = config.domains[name]
-    stored = "train" if split == "eval" and domain.holdout else split
-    rows, division = stored_rows(name, domain, stored), config.divisions.get(name)
-    if stored != "train":
-        return rows
-    if division is None:
-        division = Division(
-            hold_out(prompt_hashes(rows, domain.holdout_seed), domain.holdout) if domain.holdout else ()
-        )
-    return divide(rows, division)[split == "eval"]
+    return rows_by_domain(config, [name], split)[name]
 
 
-def stored_rows(name: str, domain: DomainConfig, split: str) -> Sequence[Row]:
-    """The rows of a split's files that pass the domain's filter, before any are held out."""
-    load_tools(name, domain.tools)
-    paths = domain.fields.model_dump(exclude_none=True)
-    # A held-out file often has one domain's rows only, so it may lack the filter's fields.
-    selection = Selection(domain.filter, optional=split != "train")
-    with blaming(f"domains.{name}.{split}"):
-        return read_rows(getattr(domain, split), selection, paths, split, Shaper(paths, domain))
+def rows_by_domain(config: RunConfig, names: Iterable[str], split: str = "train") -> dict[str, Sequence[Row]]:
+    """`domain_rows` of several domains. A file that they share is read once."""
+    domains = {name: config.domains[name] for name in names}
+    divided = {name: d for name, d in domains.items() if split == "train" or (split == "eval" and d.holdout)}
+    found = stored_rows({name: d for name, d in domains.items() if name not in divided}, split)
+    for name, rows in stored_rows(divided, "train").items():
+        size, seed = domains[name].holdout, domains[name].holdout_seed
+        if (division := config.divisions.get(name)) is None:
+            division = Division(hold_out(prompt_hashes(rows, seed), size) if size else ())
+        found[name] = divide(rows, division)[split == "eval"]
+    return {name: found[name] for name in domains}
+
+
+def stored_rows(domains: Mapping[str, DomainConfig], split: str) -> dict[str, Sequence[Row]]:
+    """The rows of a split's files that pass each domain's filter, before any are held out."""
+    by_source: dict[files.Source, dict[str, Reader]] = defaultdict(dict)
+    for name, domain in domains.items():
+        load_tools(name, domain.tools)
+        # A held-out file often has one domain's rows only, so it may lack the filter's fields.
+        selection = Selection(domain.filter, optional=split != "train")
+        with blaming(f"domains.{name}.{split}"):
+            shaper = Shaper(domain.fields.model_dump(exclude_none=True), domain)
+        by_source[getattr(domain, split)][name] = Reader(selection, shaper)
+    found: dict[str, Sequence[Row]] = {}
+    for source, readers in by_source.items():
+        with blaming(f"domains.{next(iter(readers))}.{split}"):
+            fill(source, split, list(readers.values()))
+        for name, reader in readers.items():
+            with blaming(f"domains.{name}.{split}"):
+                found[name] = reader.result(source)
+    return {name: found[name] for name in domains}
 
 
 def read_rows(
@@ -59,16 +66,9 @@ def read_rows(
     shaper: Shaper | None = None,
 ) -> Sequence[Row]:
     """The rows of files, folders, globs, URLs, data sets and built-in sets such as `puzzles:countdown4-dev`."""
-    selection, shaper = selection or Selection({}), shaper or Shaper(paths or {})
-    rows, named = Rows(paths or {}, shaper), ", ".join(map(shown, files.listed(source)))
-    for location in files.expand(source, split):
-        _add(rows, location, selection, shaper)
-        if selection.does_not_apply():
-            _add(rows, location, Selection({}), shaper)
-    if not rows:
-        raise InputError(f"{named}: {selection.explain() or 'the file has no rows'}")
-    shaper.check_fields(named, rows.as_stored())
-    return rows
+    reader = Reader(selection or Selection({}), shaper or Shaper(paths or {}))
+    fill(source, split, [reader])
+    return reader.result(source)
 
 
 def with_updates(config: RunConfig, rows: Mapping[str, int] | None = None) -> RunConfig:
@@ -76,32 +76,10 @@ def with_updates(config: RunConfig, rows: Mapping[str, int] | None = None) -> Ru
     if not config.training.epochs:
         return config
     updates = 1
+    rows = rows or {name: len(own) for name, own in rows_by_domain(config, config.trained_domains).items()}
     for name, domain in config.trained_domains.items():
-        count = rows[name] if rows else len(domain_rows(config, name))
         prompts = domain.samples_per_update // config.group_size
-        updates = max(updates, math.ceil(Fraction(str(config.training.epochs)) * count / prompts))
+        updates = max(updates, math.ceil(Fraction(str(config.training.epochs)) * rows[name] / prompts))
     return config.model_copy(
         update={"training": config.training.model_copy(update={"updates": updates, "epochs": None})}
     )
-
-
-def _add(rows: Rows, location: str, selection: Selection, shaper: Shaper) -> None:
-    name, suffix = shown(location), files.suffix(location)
-    if location.startswith(BUILT_IN):
-        made = enumerate(puzzle_sets.rows(location.removeprefix(BUILT_IN)), 1)
-        lines = ((f"row {number}", json.dumps(row).encode()) for number, row in made)
-        rows.add(name, text.pages(name, lines, selection), text.read_page)
-        return
-    if suffix in SPREADSHEETS:
-        raise InputError(f'{name} is a spreadsheet; save it as "CSV UTF-8"')
-    with files.local_copy(location) as path:
-        files.verify(location, path)
-        if suffix in COLUMNAR:
-            rows.add(name, COLUMNAR[suffix](path, selection, name), parquet.read_page)
-            return
-        with files.open_bytes(location, path) as stream:
-            if suffix in TABLES:
-                rows.add(name, table.pages(name, stream, TABLES[suffix], selection, shaper), table.read_page)
-            else:
-                records = text.records(name, stream, by_line=suffix != ".json")
-                rows.add(name, text.pages(name, records, selection), text.read_page)

@@ -46,9 +46,9 @@ def _is_turn(turn: Any) -> bool:
 
 
 def alpaca_prompt(fields: dict[str, Any]) -> Any:
-    """The instruction, then any input or context after an empty line. `history` holds earlier turns."""
-    more, history = fields.get("input", fields.get("context")), fields.get("history")
-    prompt = fields["instruction"] if is_null(more) or not str(more).strip() else f"{fields['instruction']}\n\n{more}"
+    """The instruction, then any input and context after an empty line. `history` holds earlier turns."""
+    more = [str(part) for part in map(fields.get, ("input", "context")) if not is_null(part) and str(part).strip()]
+    prompt, history = "\n\n".join([fields["instruction"], *dict.fromkeys(more)]), fields.get("history")
     if isinstance(history, str):
         with suppress(ValueError):
             history = from_json(history)

@@ -81,6 +81,8 @@ def _read(key: str, item: Any) -> dict[str, Any]:
     message["content"] = _text(key, message.get("content", "" if role == "assistant" else None))
     for blank in [key for key in REASONING if isinstance(message.get(key), str) and not message[key].strip()]:
         del message[blank]  # For blank reasoning, a template would open a second thinking block.
+    if role == "assistant" and "step_loss_mask" in message:  # Slime's name for it
+        message.setdefault("weight", message.pop("step_loss_mask"))
     if role == "assistant" and message.get("weight", 1) not in (0, 1):
         raise ValueError(f"a message's `weight` is 0 or 1, not {message['weight']!r}")
     if calls := message.pop("tool_calls", None) or message.pop("function_call", None):

@@ -11,11 +11,13 @@ import pyarrow.ipc
 import pyarrow.parquet
 
 from mopd.base import limits
+from mopd.config.domains import OTHER_NAMES
 from mopd.data.rows import PAGE_BYTES, PAGE_ROWS, too_long
 from mopd.data.selection import Selection
 
 BATCH_ROWS = 16 * PAGE_ROWS
 NUMBER = "mopd:row"
+TOOL_COLUMNS = ["tools", *(column for column, name in OTHER_NAMES.items() if name == "tools")]
 
 
 def pages(path: Path, selection: Selection, name: str = "") -> Iterator[tuple[int, bytes]]:
@@ -76,8 +78,8 @@ def _slices(name: str, batch: Any) -> Iterator[Any]:
 def read_page(page: bytes, part: slice) -> Iterator[tuple[str, dict[str, Any]]]:
     for row in _rows(pyarrow.ipc.open_stream(page).read_next_batch()[part]):
         # A struct column gives every tool's schema, and every call's arguments, the keys of all the others.
-        if isinstance(row.get("tools"), list):
-            row["tools"] = _without_nulls(row["tools"])
+        for column in (column for column in TOOL_COLUMNS if isinstance(row.get(column), list)):
+            row[column] = _without_nulls(row[column])
         for messages in (row[key] for key in ("messages", "prompt", "completion") if isinstance(row.get(key), list)):
             for message in (message for message in messages if isinstance(message, dict) and message.get("tool_calls")):
                 message["tool_calls"] = _without_nulls(message["tool_calls"])

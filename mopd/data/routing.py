@@ -1,6 +1,7 @@
 """Sends each row of a mixed file to the teacher that it names."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import islice
 
 from mopd.base.errors import InputError
@@ -19,10 +20,14 @@ def choose_filters(config: RunConfig, rows: Mapping[str, Sequence[Row]]) -> dict
         return {}
     is_alone = len(config.teachers.keys() - set(config.references.values())) == 1
     choices, taken, passed_on = {}, set[int](), dict[int, tuple[str, Row]]()
-    for name, own in rows.items():
-        domain, teacher = config.domains[name], config.routes[name]
-        field = _teacher_field(own)
-        named = {} if field is None or field in domain.filter else _first_rows(own, field)
+    # Domains that have the same files and the same filter have the same rows, so one of them is read for all.
+    alike = {name: config.domains[name].model_dump_json(include={"train", "eval", "test", "filter"}) for name in rows}
+    twins = {key: rows[name] for name, key in alike.items()}
+    fields = {key: _teacher_field(own) for key, own in twins.items()}
+    first_rows = cache(lambda key: _first_rows(twins[key], fields[key] or ""))
+    for name in rows:
+        domain, teacher, field = config.domains[name], config.routes[name], fields[alike[name]]
+        named = {} if field is None or field in domain.filter else first_rows(alike[name])
         if is_alone and teacher not in named:  # The names are those of another config.
             continue
         if len(named.keys() - {None}) < 2:
@@ -41,9 +46,10 @@ def choose_filters(config: RunConfig, rows: Mapping[str, Sequence[Row]]) -> dict
         reason = f"Its rows name several teachers, and these are the ones for {teacher}."
         choices[name] = Choice({f"domains.{name}.filter": {field: [teacher]}}, reason)
         passed_on |= {hash(row.where): (cure, row) for other, row in named.items() if other != teacher}
-    for name, own in rows.items() if passed_on else ():
-        field = _teacher_field(own) if name in choices else None
-        taken |= {hash(r.where) for r in own if not field or _named(r, field) == config.routes[name]} & passed_on.keys()
+    wanted = {key: [row for row in own if hash(row.where) in passed_on] for key, own in twins.items() if passed_on}
+    for name in rows if passed_on else ():
+        field = fields[alike[name]] if name in choices else None
+        taken |= {hash(r.where) for r in wanted[alike[name]] if not field or _named(r, field) == config.routes[name]}
     for cure, row in (passed_on[place] for place in passed_on if place not in taken):
         raise InputError(f"{row.where}: no domain of the teacher that this row names reads it; add one, or {cure}")
     return choices

@@ -3,6 +3,7 @@
 So every format has random access in little memory, and a file that changes during a run does not change the run.
 """
 
+import copy
 import threading
 import weakref
 from bisect import bisect_right
@@ -66,9 +67,16 @@ class Rows(Sequence[Row]):
         self._shaper, self._codec = shaper or Shaper(paths), pyarrow.Codec("zstd", 1)
         self._pages: list[_Page] = []
         self._count = 0
+        self._owner: Rows | None = None
         self._lock = threading.Lock()
         self._spool = SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115 - it lives as long as the rows
         weakref.finalize(self, self._spool.close)
+
+    def shaped_by(self, shaper: Shaper) -> "Rows":
+        """The same stored rows, as another domain reads them. No row may be added afterwards."""
+        view = copy.copy(self)
+        view._shaper, view._owner = shaper, self  # The file is closed when its owner goes.
+        return view
 
     def add(self, file: str, pages: Iterable[tuple[int, bytes]], read: ReadPage) -> None:
         for count, page in pages:

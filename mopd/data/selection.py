@@ -1,5 +1,6 @@
 """Picks a domain's rows out of a mixed file."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ from mopd.config import as_text
 from mopd.data.row import dig
 
 VALUES_SHOWN = 20
+REMEMBERED = 4096  # combinations of values, for which `Selections` knows its answer
 
 
 class Selection:
@@ -45,3 +47,22 @@ class Selection:
             found = f"its values are: {values}" if present else f"no row has it; rows have: {', '.join(self._columns)}"
             parts.append(f"`{path}` = {' or '.join(self.wanted[path])} ({found})")
         return f"no row passes the filter {' and '.join(parts)}"
+
+
+class Selections(Selection):
+    """Keeps the rows of one file that any of several selections keeps, and notes which of them take each."""
+
+    def __init__(self, members: Sequence[Selection]) -> None:
+        super().__init__({path: () for member in members for path in member.wanted})
+        self._members, self._known = members, dict[tuple[str | None, ...], list[int]]()
+        self.takers = deque[list[int]]()  # for each row that was kept, in order
+
+    def keeps(self, fields: dict[str, Any]) -> bool:
+        values = tuple([None if (value := dig(fields, path)) is None else as_text(value) for path in self.wanted])
+        if (takers := self._known.get(values)) is None:
+            takers = [index for index, member in enumerate(self._members) if member.keeps(fields)]
+            if len(self._known) < REMEMBERED:
+                self._known[values] = takers
+        if takers:
+            self.takers.append(takers)
+        return bool(takers)

@@ -11,8 +11,9 @@ from typing import Any
 from mopd.base.errors import InputError
 from mopd.base.locations import split_task
 from mopd.config import DomainConfig
-from mopd.config.domains import MEDIA_COLUMN
+from mopd.config.domains import MEDIA_COLUMN, OTHER_NAMES, UNREAD
 from mopd.data.cells import is_blank, is_null
+from mopd.data.columns import adopt, schemas
 from mopd.data.layouts import alpaca_prompt, from_sharegpt
 from mopd.data.messages import IGNORED, OTHER_TOOLS, UNTEMPLATED, read_tools
 from mopd.data.row import Row, dig
@@ -49,7 +50,12 @@ class Shaper:
         templated = {field for template in self._templates.values() for field in template.fields}
         self.layout_columns = {*paths.values(), *PROMPT_COLUMNS, *REPLY_COLUMNS} - templated
         hint = [domain.hint.field] if domain.hint else []
-        self.columns = templated | heads(*self.layout_columns, *hint, "system", "tools", "input", "context", "history")
+        others = ("system", "tools", "input", "context", *OTHER_NAMES, *UNREAD)
+        self.columns = templated | heads(*self.layout_columns, *hint, *others)
+        self.table_view = tuple(map(frozenset, (self.prompt_columns, self.layout_columns, self.columns)))
+        # The config says what becomes of these columns.
+        self.placed = {*templated, *heads(*paths.values(), *hint, *domain.filter), *self._ignored}
+        self._other_names = [c for c, name in OTHER_NAMES.items() if c not in self.placed and name not in self._ignored]
         # A column that the config reads as text is no image, whatever its name.
         self._not_media = {_singular(name) for name in (*templated, *heads(*paths.values(), *hint), *self._ignored)}
 
@@ -89,6 +95,8 @@ class Shaper:
                 fields |= {key: self._render(key, fields) for key in self._templates}
                 if self._reply_is_label:
                     fields["label"] = fields["completion"]
+            if not fields.keys().isdisjoint(self._other_names):
+                adopt(fields, self._other_names)
             self._from_other_layouts(fields)
         except ValueError as error:
             raise InputError(f"{where}: {error}") from error
@@ -138,12 +146,15 @@ class Shaper:
         try:
             if fields.get("conversations") is not None and not (has_prompt and fields.get("completion") is not None):
                 fields["messages"] = from_sharegpt(fields["conversations"])
-                if tools := read_tools(fields.get("tools")):  # ShareGPT stores each function's schema unwrapped.
-                    fields["tools"] = [t if "function" in t else {"type": "function", "function": t} for t in tools]
+                if tools := schemas(fields.get("tools")):
+                    fields["tools"] = tools
             elif isinstance(fields.get("instruction"), str):
                 if not has_prompt:
-                    fields["prompt"] = alpaca_prompt(fields)
-                reply = fields.get("output", fields.get("response"))
+                    fields["prompt"] = alpaca_prompt(
+                        fields | {"history": None} if "history" in self._ignored else fields
+                    )
+                replies = [fields[key] for key in ("output", "response") if fields.get(key) is not None]
+                reply = min(replies, key=is_blank, default=None)  # the first that is not empty
                 if fields.get("completion") is None and "completion" not in self._named and reply is not None:
                     fields["completion"] = reply
         except ValueError:

@@ -79,13 +79,13 @@ def _find_header(top: list[str], usual: str, shaper: Shaper) -> tuple[int, str, 
     The header is the first line that names a column of the prompt, and the most other columns that are read. If no line
     does, it is the first with several cells.
     """
-    needed, wanted = ({_plain(name) for name in names} for names in (shaper.prompt_columns, shaper.columns))
+    needed, wanted = ({plain(name) for name in names} for names in (shaper.prompt_columns, shaper.columns))
     readings = []
     # Stop at the first cell that spans lines, since the lines after it may be that cell's text.
     top = top[: next((n + 1 for n, line in enumerate(top) if n and line.count('"') % 2), None)]
     for (number, line), separator in itertools.product(enumerate(top), usual + SEPARATORS):
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-        if names := {_plain(cell) for cell in cells if cell.strip()}:
+        if names := {plain(cell) for cell in cells if cell.strip()}:
             merit = (len(names & wanted), True) if names & needed else (0, len(names) > 1)
             is_spaced = len(cells) > 1 and line.count(f"{separator} ") == len(cells) - 1
             readings.append(((merit, -number, len(cells)), (number, separator, is_spaced)))
@@ -146,14 +146,14 @@ def _rows(name: str, records: Records, header: list[str], columns: list[str]) ->
 def _columns(where: str, header: list[str], wanted: Collection[str]) -> list[str]:
     """The header, with each column that the config reads spelt as the config spells it."""
     names = [cell.strip() for cell in header]
-    spellings = {_plain(name): name for name in wanted if name not in names}
-    columns = [name if name in wanted else spellings.get(_plain(name), name) for name in names]
+    spellings = {plain(name): name for name in wanted if name not in names}
+    columns = [name if name in wanted else spellings.get(plain(name), name) for name in names]
     if twice := next((column for column, count in Counter(columns).items() if column and count > 1), None):
         raise InputError(f"{where}: the header has the column `{twice}` twice; rename one")
     return columns
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     return "_".join(name.casefold().split())
 
 

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from mopd.base.order import PromptOrder, derive_seed
 from mopd.base.samples import mean_metrics
 from mopd.config import EvaluationConfig, RunConfig
-from mopd.data import Row, domain_rows
+from mopd.data import Row, domain_rows, rows_by_domain
 from mopd.evaluation.estimates import interval, pass_at_k
 from mopd.v1.generation_pb2 import Answer, Prompt, Questions
 
@@ -78,12 +78,22 @@ class Evaluation:
 
 def held_out_rows(config: RunConfig, split: Split = "eval") -> dict[str, list[Row]]:
     """Up to `evaluation.max_prompts` rows of each domain that has this split."""
-    return {name: domain_held_out(config, name, split)[0] for name, d in config.domains.items() if d.has(split)}
+    return {name: rows for name, (rows, _) in held_out_by_domain(config, split).items()}
+
+
+def held_out_by_domain(config: RunConfig, split: Split = "eval") -> dict[str, tuple[list[Row], int]]:
+    """`domain_held_out` of each domain that has this split."""
+    stored = rows_by_domain(config, (name for name, domain in config.domains.items() if domain.has(split)), split)
+    return {name: _scored(config, name, split, rows) for name, rows in stored.items()}
 
 
 def domain_held_out(config: RunConfig, domain: str, split: Split = "eval") -> tuple[list[Row], int]:
     """One domain's rows, and how many `sampling.overlong` has dropped."""
-    stored, most = domain_rows(config, domain, split), config.evaluation.max_prompts
+    return _scored(config, domain, split, domain_rows(config, domain, split))
+
+
+def _scored(config: RunConfig, domain: str, split: Split, stored: Sequence[Row]) -> tuple[list[Row], int]:
+    most = config.evaluation.max_prompts
     rows: Iterable[Row] = stored
     if most and most < len(stored) and getattr(config.domains[domain], split):  # `holdout` has shuffled its own rows.
         order = PromptOrder(config.domains[domain].holdout_seed, split, len(stored))

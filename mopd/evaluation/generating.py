@@ -20,7 +20,7 @@ from mopd.base.order import PromptOrder, derive_seed
 from mopd.base.run_folder import check_writable, lock, read_document, scratch_path, to_json, write_document
 from mopd.base.terminal import progress_bar
 from mopd.config import EvaluationConfig, ModelConfig, RunConfig
-from mopd.data import Row, domain_rows
+from mopd.data import Row, rows_by_domain
 from mopd.data.hints import for_teacher
 from mopd.data.messages import Chat, as_fields
 from mopd.data.row import as_messages
@@ -68,7 +68,7 @@ def generate(config: RunConfig, job: Job, out: Path) -> dict[str, Counter[str]]:
     Finished parts are kept in a hidden folder beside `out`, so the same call resumes after an interruption.
     """
     config = _checked(config, job, out)
-    rows = {name: domain_rows(config, name) for name in config.trained_domains}
+    rows = rows_by_domain(config, config.trained_domains)
     for name, domain in config.trained_domains.items():
         if domain.hint and not job.model and try_task(config, name, rows[name][0]):
             raise InputError(f"domains.{name}.hint: an environment could show it in the rows; set it to null here")

@@ -18,7 +18,7 @@ from mopd.data.hints import for_teacher
 from mopd.data.marks import Marks
 from mopd.engines import Engine, Query, Served, create_engine
 from mopd.engines.torch.engine import TorchEngine
-from mopd.evaluation import Evaluation, Split, domain_held_out, evaluate, ungraded
+from mopd.evaluation import Evaluation, Split, evaluate, held_out_by_domain, ungraded
 from mopd.evaluation.loading import choose_engine, find_source, running, served_teacher, torch_engine, whole
 from mopd.models import stops
 from mopd.models.compatibility import compare_tokens, reads_own_template
@@ -49,7 +49,7 @@ def score_model(
     """
     holds_out = split == "eval" and any(d.holdout or config.may_hold_out(name) for name, d in config.domains.items())
     config = planned(config, divide_rows if holds_out else scored_rows)
-    held_out = {name: domain_held_out(config, name, split) for name, d in config.domains.items() if d.has(split)}
+    held_out = held_out_by_domain(config, split)
     if not (rows := {name: part for name, (part, _) in held_out.items()}):
         raise InputError(f"no domain of the config has `{split}` rows")
     source, adapter = find_source(config, model)

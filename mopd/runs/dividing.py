@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -52,13 +53,12 @@ def divide_rows(config: RunConfig, holds_out: bool = True) -> Divided:
     """
     folder = RunFolder(config.output)
     manifest = read_if_whole(folder.manifest) if folder.has_begun() else {}
-    rows = {key: rows for name in config.domains for key, rows in _read(config, name).items()}
+    rows = _read(config, config.domains)
     if "rows" in manifest and manifest["rows"]["of"] == _digest_inputs(config):
         return _divided(config, rows, stored_divisions(manifest))
     filters = choose_filters(config, {name: rows[name, "train"] for name in config.trained_domains})
     config = with_choices(config, settings_of(choices := list(filters.values())))
-    for name in filters:
-        rows |= _read(config, name)
+    rows |= _read(config, filters)
     may_hold_out = [name for name in config.domains if holds_out and not manifest and config.may_hold_out(name)]
     if not (may_hold_out or any(domain.has("eval") or domain.test for domain in config.domains.values())):
         return _divided(config, rows, dict.fromkeys(config.domains, Division()), choices)
@@ -103,12 +103,10 @@ def divide_rows(config: RunConfig, holds_out: bool = True) -> Divided:
 
 def scored_rows(config: RunConfig) -> Divided:
     """For a command that only scores `eval` or `test` files. It does without the training data."""
-    rows = {key: rows for name in config.domains for key, rows in _read(config, name, SPLITS[1:]).items()}
+    rows = _read(config, config.domains, SPLITS[1:])
     filters = choose_filters(config, {name: part for (name, _), part in rows.items() if config.domains[name].train})
     config = with_choices(config, settings_of(filters.values()))
-    for name in filters:
-        rows |= _read(config, name, SPLITS[1:])
-    return Divided(config, rows)
+    return Divided(config, rows | _read(config, filters, SPLITS[1:]))
 
 
 def describe_rows(config: RunConfig) -> dict[str, Any]:
@@ -116,9 +114,10 @@ def describe_rows(config: RunConfig) -> dict[str, Any]:
     return {"of": _digest_inputs(config), "domains": {name: asdict(d) for name, d in config.divisions.items()}}
 
 
-def _read(config: RunConfig, name: str, splits: Sequence[str] = SPLITS) -> Rows:
-    domain = config.domains[name]
-    return {(name, split): stored_rows(name, domain, split) for split in splits if getattr(domain, split)}
+def _read(config: RunConfig, names: Collection[str], splits: Sequence[str] = SPLITS) -> Rows:
+    domains = {name: config.domains[name] for name in names}
+    found = {s: stored_rows({name: d for name, d in domains.items() if getattr(d, s)}, s) for s in splits}
+    return {(name, split): found[split][name] for name in names for split in splits if name in found[split]}
 
 
 def _choose_size(name: str, marks: Marks) -> Choice:
@@ -162,10 +161,11 @@ def _divided(
 
 
 def _digest_inputs(config: RunConfig) -> str:
+    digested = cache(digest)  # Domains may share a file.
     inputs = {
         name: [
             domain.model_dump(mode="json", include=DECIDE_THE_ROWS),
-            *(digest(source, split) for split in ("train", "eval") if (source := getattr(domain, split))),
+            *(digested(source, split) for split in ("train", "eval") if (source := getattr(domain, split))),
         ]
         for name, domain in config.domains.items()
     }

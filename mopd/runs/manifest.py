@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -236,8 +237,9 @@ def meaning(config: RunConfig) -> dict[str, Any]:
 
 
 def data_digests(config: RunConfig, *splits: str) -> dict[str, str]:
+    digested = cache(digest)  # Domains may share a file.
     return {
-        f"domains.{name}.{split}": digest(source, split)
+        f"domains.{name}.{split}": digested(source, split)
         for name, domain in config.domains.items()
         for split in splits
         if (source := getattr(domain, split))

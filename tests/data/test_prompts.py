@@ -15,7 +15,8 @@ from mopd.checks.check import check
 from mopd.checks.data import survey_data
 from mopd.checks.showing import show_rows
 from mopd.config.config_file import load_config
-from mopd.data import domain_rows, read_rows, with_updates
+from mopd.data import domain_rows, with_updates
+from mopd.data.files import open_bytes
 from mopd.evaluation import domain_held_out
 from mopd.reports.comparing.runs import describe_data
 from support import make_config, write_rows
@@ -149,7 +150,7 @@ def test_held_out_rows_are_fair_apart_from_training_and_the_same_in_any_format_o
 
 def test_the_check_reads_a_file_once_for_both_sides_of_its_holdout(tmp_path, monkeypatch):
     write(tmp_path / "a.jsonl", [{"prompt": text} for text in "abc"])
-    monkeypatch.setattr("mopd.data.read_rows", read := Mock(wraps=read_rows))
+    monkeypatch.setattr("mopd.data.files.open_bytes", read := Mock(wraps=open_bytes))
     surveys, _ = survey_data(configure(tmp_path, train="a.jsonl", holdout=1))
     assert [len(survey.rows) for survey in surveys.values()] == [2, 1] and read.call_count == 1
 

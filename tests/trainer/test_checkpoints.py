@@ -16,7 +16,6 @@ from torch.distributed.checkpoint import FileSystemReader
 from mopd.base.errors import CrashError, InputError, RunError
 from mopd.base.run_folder import RunFolder
 from mopd.checks.check import check
-from mopd.checks.machine import check_machine
 from mopd.config import ModelConfig
 from mopd.models.hub import load_module
 from mopd.runs.export import export
@@ -162,13 +161,6 @@ def test_the_watchdog_logs_the_stacks_of_a_hung_rank_and_tells_the_others_where_
     assert "test_the_watchdog_logs" in events[-1]["stacks"]["MainThread"]
     seen = Watchdog(config, rank=0, count=2).ranks()
     assert (seen[0]["phase"], seen[1]["phase"]) == ("startup", "train")
-
-
-def test_a_check_warns_when_the_disk_is_too_small_for_the_run(tmp_path, models, monkeypatch):
-    config = make_config(tmp_path, models)
-    assert check_machine(config) == []
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**20))
-    assert "output: the run may need" in check_machine(config)[0]
 
 
 def test_a_models_own_code_runs_only_when_it_is_trusted(tmp_path, models):

@@ -1,9 +1,11 @@
 """Estimates what a run needs of each GPU, of host memory, of Redis and of its disk, from the models' configs alone."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cache
 
+from mopd.base import limits
 from mopd.checks.planning.gpus import assign_gpus
 from mopd.checks.planning.model_shape import Shape as Shape
 from mopd.checks.planning.model_shape import outline, shape_of
@@ -139,16 +141,26 @@ def buffer_bytes(config: RunConfig, prompt_tokens: int) -> int:
 
 
 def disk_bytes(config: RunConfig) -> int:
-    """The peak size of the run's folder: the recent, best and new checkpoints, the versions or the export, and the
-    samples that wait."""
+    """The peak size of the run's folder: the recent, best and new checkpoints, any merged start, and the versions
+    or the export. The samples that wait come on top."""
     shape, training = shape_of(outline(config.student, config.student.lora)), config.training
     saved = shape.trained if config.student.lora else shape.parameters
     checkpoint = 4 * saved + (8 * shape.trained if training.optimizer == "adamw" else 0)
     versions = 4 * saved * (2 if config.rollout.engine.dtype == "bfloat16" else 4) if config.needs_rollout else 0
     export = shape.parameters * (4 if training.export_dtype == "float32" else 2)
     to_go_back_to = 2 if 0 < training.checkpoint_every * training.keep_checkpoints < training.updates else 0
-    waiting = buffer_bytes(config, 0) if config.samples else 0
-    return (training.keep_checkpoints + 2 + to_go_back_to) * checkpoint + max(versions, export) + waiting
+    checkpoints = min(training.keep_checkpoints + 2 + to_go_back_to, _checkpoints_written(config))
+    return checkpoints * checkpoint + export * bool(config.student.merge) + max(versions, export) + limits.SPARE_BYTES
+
+
+def _checkpoints_written(config: RunConfig) -> int:
+    """The most that a run writes: on schedule, at each evaluation that is the best so far, and at its end."""
+    before_end, every = config.training.updates - 1, config.training.checkpoint_every
+    scored = config.training.eval_every * any(domain.has("eval") for domain in config.domains.values())
+    on_schedule, at_scores, both = (
+        before_end // step if step else 0 for step in (every, scored, math.lcm(every, scored))
+    )
+    return on_schedule + at_scores - both + 1
 
 
 def _torch_engine(engine: TorchEngineConfig, shape: Shape, sample_tokens: int, rows: int) -> float:

@@ -54,12 +54,10 @@ class Phases:
         manifest = read_if_whole(path := RunFolder(config.output).manifest) if named else {}
         if name_rows(manifest).get(ROWS) != named:
             raise CrashError(f"{path} is not the trainer's yet; do the trainer and this replica share a volume?")
-        divisions, rows = stored_divisions(manifest), dict(self._stored)
-        for name, domain in ((name, config.domains[name]) for name in rows):
-            if domain.filter != self._config.domains[name].filter:
-                rows[name] = stored_rows(name, pinned(config).domains[name], "train")
-            rows[name] = divide(rows[name], divisions.get(name, Division()))[0]
-        return rows
+        filtered = (name for name in self._stored if config.domains[name].filter != self._config.domains[name].filter)
+        rows = {**self._stored, **stored_rows({name: pinned(config).domains[name] for name in filtered}, "train")}
+        divisions = stored_divisions(manifest)
+        return {name: divide(own, divisions.get(name, Division()))[0] for name, own in rows.items()}
 
     async def _sampler(self, kind: type[Sampler], config: RunConfig) -> Sampler:
         scorers = await connect_scorers(config, self._tokenizer)

@@ -12,7 +12,7 @@ from mopd.base.logs import log, sample_fields
 from mopd.base.order import derive_seed
 from mopd.base.samples import Array, Group, Sample
 from mopd.config import RunConfig
-from mopd.data import Messages, Row, domain_rows
+from mopd.data import Messages, Row, rows_by_domain
 from mopd.engines import Engine, Request
 from mopd.models import fast_paths
 from mopd.models.tokenizer import Tokenizer
@@ -178,7 +178,7 @@ class Sampler:
 
 
 def training_rows(config: RunConfig) -> dict[str, Sequence[Row]]:
-    return {name: domain_rows(config, name) for name in config.trained_domains if config.samples}
+    return rows_by_domain(config, config.trained_domains if config.samples else ())
 
 
 async def _score(scorer: Scorer, sample: Sample, prompt: Array) -> None:

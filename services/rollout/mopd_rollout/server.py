@@ -49,7 +49,7 @@ class RolloutService:
 
 
 def _undivided_rows(config: RunConfig) -> dict[str, Sequence[Row]]:
-    return {name: stored_rows(name, d, "train") for name, d in config.trained_domains.items() if config.samples}
+    return stored_rows(config.trained_domains if config.samples else {}, "train")
 
 
 async def serve(config: RunConfig, host: Host) -> None:

@@ -10,7 +10,7 @@ from mopd.base.logs import log
 from mopd.base.order import PromptOrder
 from mopd.base.samples import Group, Sample
 from mopd.config import RunConfig
-from mopd.data import domain_rows
+from mopd.data import rows_by_domain
 from mopd.models.replies import reply_sample
 from mopd.models.tokenizer import Tokenizer
 from mopd.v1.buffer_pb2 import DomainProgress, Progress
@@ -21,7 +21,7 @@ class SftRows:
     def __init__(self, config: RunConfig, tokenizer: Tokenizer) -> None:
         self._config, self._tokenizer = config, tokenizer
         self._context = min(tokenizer.context, config.sampling.context or tokenizer.context)
-        self._rows = {name: domain_rows(config, name) for name in config.trained_domains}
+        self._rows = rows_by_domain(config, config.trained_domains)
         self._orders = {name: PromptOrder(config.seed, name, len(rows)) for name, rows in self._rows.items()}
         self._sample = lru_cache(maxsize=2**16)(self._encode)
 

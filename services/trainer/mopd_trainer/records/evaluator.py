@@ -12,7 +12,7 @@ from mopd.base.samples import Sample
 from mopd.config import RunConfig
 from mopd.data import Row, domain_rows
 from mopd.data.hints import for_teacher
-from mopd.evaluation import Ask, Evaluation, domain_held_out, evaluate
+from mopd.evaluation import Ask, Evaluation, evaluate, held_out_by_domain
 from mopd.evaluation.estimates import token_mean
 from mopd.models.tokenizer import Tokenizer
 from mopd.v1.buffer_pb2 import Weights
@@ -25,9 +25,7 @@ from mopd_trainer.records.history import History
 class Evaluator:
     def __init__(self, config: RunConfig, history: History, tokenizer: Tokenizer | None = None) -> None:
         self._config, self._history = config, history
-        held_out = {
-            name: domain_held_out(config, name) for name, domain in config.domains.items() if domain.has("eval")
-        }
+        held_out = held_out_by_domain(config)
         self._rows = {name: rows for name, (rows, _) in held_out.items()}
         self._overlong = {name: dropped for name, (_, dropped) in held_out.items()}
         self._seen = {name: _count_seen(config, name, rows) for name, rows in self._rows.items()}

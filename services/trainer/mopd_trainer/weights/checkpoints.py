@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, se
 from torch.distributed.tensor import DTensor
 
 from mopd.base.errors import CrashError, InputError, RunError
+from mopd.base.limits import SPARE_BYTES
 from mopd.base.logs import log
 from mopd.base.ownership import remove_files
 from mopd.base.run_folder import (
@@ -39,8 +40,6 @@ from mopd_trainer.learning.learner import Learner
 from mopd_trainer.learning.sharding import local
 from mopd_trainer.ranks import Ranks
 from mopd_trainer.records.history import History
-
-SPARE_BYTES = 2**24  # for the tokenizer, and for the logs and the summary that explain a failure
 
 
 class Checkpoints:

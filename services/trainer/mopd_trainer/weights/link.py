@@ -14,7 +14,7 @@ from mopd.base.errors import CrashError, RunError
 from mopd.base.logs import log
 from mopd.base.run_folder import RunFolder, read_if_whole, write_document
 from mopd.config import RunConfig
-from mopd.data import domain_rows
+from mopd.data import rows_by_domain
 from mopd.runs.weights import Snapshot
 from mopd.v1.buffer_pb2 import DomainPlan, OpenRequest, Progress, TakeResponse, Weights
 from mopd.wire.clients.buffer import BufferClient, FencedError, HopelessError, RunLostError, ledger_dict
@@ -49,11 +49,8 @@ class Link:
         self._folder = RunFolder(config.output)
         self._buffer = BufferClient(config)
         self._plans = [
-            DomainPlan(
-                name=name, rows=len(domain_rows(config, name)), quota=domain.samples_per_update // config.group_size
-            )
-            for name, domain in config.trained_domains.items()
-            if config.samples
+            DomainPlan(name=name, rows=len(rows), quota=config.domains[name].samples_per_update // config.group_size)
+            for name, rows in rows_by_domain(config, config.trained_domains if config.samples else ()).items()
         ]
         self._run_id, incarnation = self._next_incarnation()
         # The last version published, and the prompts trained up to it: what the run is opened with.
