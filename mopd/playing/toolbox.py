@@ -1,7 +1,6 @@
 """Makes the tool calls in a model's reply, and turns each outcome into a message for the model."""
 
 import asyncio
-import json
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -12,8 +11,8 @@ from mopd.data.messages import Chat, Messages
 from mopd.engines.base import Generation
 from mopd.models.tokenizer import Tokenizer
 from mopd.models.tool_calls import Call, CallReader, call_id
-from mopd.tasks import user_code
-from mopd.tasks.tools import load_tools
+from mopd.tasks import hosts, user_code
+from mopd.tasks.tools import load_tools, tool_job
 
 # The kinds of tool error. An invalid call is the model's fault, and never reaches a function.
 INVALID = ("malformed", "unknown", "arguments")
@@ -28,11 +27,12 @@ class Toolbox:
     def __init__(self, config: RunConfig, domain: str, tokenizer: Tokenizer) -> None:
         settings = config.domains[domain]
         self._seconds, self._limit = config.timeouts.tool, settings.max_result_characters
-        self._tools = load_tools(domain, settings.tools)
-        self._schemas = [tool.schema for tool in self._tools.values()]
+        tools = load_tools(domain, settings.tools)
+        self._locations = dict(zip(tools, settings.tools, strict=True))
+        self._schemas = [tool.schema for tool in tools.values()]
         try:
             self._reader = CallReader.for_model(tokenizer, config.sampling.response_template)
-            trial = self._message(0, next(iter(self._tools)), "A result.")
+            trial = self._message(0, next(iter(self._locations)), "A result.")
             tokenizer.encode_interlude(tokenizer.end_of_text(), Chat([trial], self._schemas))
         except ValueError as error:
             raise InputError(f"domains.{domain}.tools: {error}") from error
@@ -58,21 +58,18 @@ class Toolbox:
         if call is None:
             return self._message(number, "tool", "the call is malformed.", "malformed")
         name = call.name[:NAME_CHARACTERS]
-        if call.name not in self._tools:
-            cause = f"there is no tool {name}. The tools are: {', '.join(self._tools)}."
+        if call.name not in self._locations:
+            cause = f"there is no tool {name}. The tools are: {', '.join(self._locations)}."
             return self._message(number, name, cause, "unknown")
         try:
-            work = self._tools[call.name].bind(call.arguments)
-        except ValueError as error:
-            return self._message(number, name, f"wrong arguments for {name}. {error}.", "arguments")
-        try:
-            value = await user_code.call(work, self._seconds)
-            text = value if isinstance(value, str) else await user_code.call(lambda: _as_json(value), self._seconds)
+            result = await hosts.do("tools", tool_job(self._locations[call.name], call.arguments, self._seconds))
         except user_code.TimedOutError:
             return self._message(number, name, f"{name} gave no answer in {self._seconds:g} s.", "timeout")
         except user_code.TaskError as error:
             return self._message(number, name, f"{name} {error}", "exception")
-        return self._message(number, name, text)
+        if "faults" in result:
+            return self._message(number, name, f"wrong arguments for {name}. {result['faults']}.", "arguments")
+        return self._message(number, name, result["text"])
 
     def _message(self, number: int, name: str, text: str, error: str | None = None) -> dict[str, Any]:
         text = f"Error: {text}" if error else text
@@ -96,7 +93,3 @@ def count_calls(results: Messages) -> dict[str, float]:
 
 def has_invalid_call(metrics: Mapping[str, float]) -> bool:
     return any(metrics.get(f"tool_errors.{kind}") for kind in INVALID)
-
-
-def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)

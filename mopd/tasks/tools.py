@@ -11,6 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from mopd.base.errors import InputError, blaming
 from mopd.tasks import user_code
+from mopd.tasks.json_values import as_json
+from mopd.tasks.workers import Job
 
 _CURE = "a tool needs a type hint for each argument, and a docstring that describes each one under `Args:`"
 
@@ -18,8 +20,15 @@ _CURE = "a tool needs a type hint for each argument, and a docstring that descri
 @dataclass(frozen=True)
 class Tool:
     function: Callable[..., Any]
-    schema: dict[str, Any]  # as chat templates take it
+    described: Callable[..., Any]  # a plain function with the name, arguments and docstring that the model is shown
     parameters: type[BaseModel]
+
+    @functools.cached_property
+    def schema(self) -> dict[str, Any]:
+        """As chat templates take it."""
+        from transformers.utils import get_json_schema  # Imported late, since making a call does not need it.
+
+        return dict(json.loads(json.dumps(get_json_schema(self.described))))
 
     def bind(self, arguments: Mapping[str, Any]) -> Callable[[], Any]:
         """Returns the call, ready to run. Raises ValueError for arguments that do not match the type hints."""
@@ -49,15 +58,42 @@ def load_tool(location: str) -> Tool:
     if inspect.isclass(function):
         raise InputError(f"the tool {location} is a class; name a function, or an instance that can be called")
     try:
-        return _describe(function, location.rpartition(":")[2])
+        tool = _tool(location)
+        _ = tool.schema
     except Exception as error:  # Evaluating a type hint may raise anything.
         cause = str(error).partition("\n")[0].rstrip(".!")
         raise InputError(f"the tool {location} has no schema ({cause}); {_CURE}") from error
+    return tool
+
+
+def tool_job(location: str, arguments: Mapping[str, Any], seconds: float) -> Job:
+    """Its result is the tool's as `{"text": ...}`, or else `{"faults": ...}` for arguments that do not fit."""
+    return Job(location, functools.partial(_load, location), functools.partial(_use, location, arguments), seconds)
+
+
+def _load(location: str) -> None:
+    _tool(location)
+
+
+def _use(location: str, arguments: Mapping[str, Any]) -> Any:
+    try:
+        work = _tool(location).bind(arguments)  # A type's validator is the user's code too.
+    except ValueError as error:
+        return {"faults": str(error)}
+    return user_code.then(work(), _as_text)
+
+
+def _as_text(value: Any) -> dict[str, str]:
+    plain = as_json(value)
+    return {"text": plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)}
+
+
+@functools.cache
+def _tool(location: str) -> Tool:
+    return _describe(user_code.load(location), location.rpartition(":")[2])
 
 
 def _describe(function: Callable[..., Any], name: str) -> Tool:
-    from transformers.utils import get_json_schema  # Imported late, since only a domain with tools needs it.
-
     # The arguments that a partial has fixed, such as a key, are hidden from the model.
     inner, fixed = (function.func, function.keywords) if isinstance(function, functools.partial) else (function, {})
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in fixed]
@@ -81,5 +117,4 @@ def _describe(function: Callable[..., Any], name: str) -> Tool:
         f"argument{place}": (hints[p.name], Field(... if p.default is p.empty else None, alias=p.name))
         for place, p in enumerate(parameters)
     }
-    schema = json.loads(json.dumps(get_json_schema(described)))
-    return Tool(function, schema, create_model(name, __config__=ConfigDict(extra="forbid"), **fields))
+    return Tool(function, described, create_model(name, __config__=ConfigDict(extra="forbid"), **fields))

@@ -11,6 +11,7 @@ import os
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
@@ -29,6 +30,7 @@ PICKLED_CODE = "<dynamic-code>"
 EXPECTED_VARIABLE = "MOPD_EXPECTED_CODE"
 
 _once = threading.Lock()
+_interrupted: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 class TaskError(RunError):
@@ -40,7 +42,7 @@ class TimedOutError(TaskError):
 
 
 async def call(work: Callable[[], Any], seconds: float) -> Any:
-    """Runs sync or async code where it can neither block nor crash the service."""
+    """Runs sync or async code where it cannot block the caller's event loop, unless it holds the interpreter's lock."""
     users: UsersLoop | None = None
     try:
         async with asyncio.timeout(seconds):
@@ -75,7 +77,17 @@ async def _in_thread(call: Callable[[], Any]) -> Any:
             _interrupt(thread)
 
 
+async def any_goes_on() -> bool:
+    """Whether a call that was too slow still runs, as it does until it comes to its next line of Python."""
+    for _ in range(10):
+        if not any(thread.is_alive() for thread in _interrupted):
+            return False
+        await asyncio.sleep(0.05)
+    return True
+
+
 def _interrupt(thread: threading.Thread) -> None:
+    _interrupted.add(thread)
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
 
 
@@ -108,6 +120,15 @@ async def _awaited(value: Awaitable[Any]) -> Any:
         return await value
     except BaseException as error:
         raise describe_failure(error) from None
+
+
+def then(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """Converts what a sync or async function has returned. For an async one, the result is to be awaited."""
+
+    async def later() -> Any:
+        return convert(await value)
+
+    return later() if inspect.isawaitable(value) else convert(value)
 
 
 def as_number(value: Any) -> float:

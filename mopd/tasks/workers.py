@@ -1,26 +1,40 @@
-"""Grades in worker processes, where a function may use signals, and where one that is stuck can be killed."""
+"""Worker processes that make one call at a time, where a function may use signals, and is killed if it is stuck."""
 
 import functools
-import json
-import os
-import select
-import signal
-import subprocess
-import sys
+import inspect
 import threading
-import weakref
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from typing import Any
 
-from mopd.tasks.user_code import TaskError
+from mopd.tasks import user_code
+from mopd.tasks.worker_process import Call, WorkerProcess
 
 # Starting Python and importing a function's libraries do not count against its time.
 LOAD_SECONDS = 120.0
 
 
-class StuckError(TaskError):
-    """The function gave no answer in time, and its worker was killed."""
+@dataclass(frozen=True)
+class Job:
+    """A call of the user's code. `load` is made first, once in each process for each `name`."""
+
+    name: str
+    load: Call
+    call: Call | None  # Without it, the job's result is that of `load`.
+    seconds: float
+
+    @classmethod
+    def of_task(cls, task: str, call: Call | None, seconds: float) -> "Job":
+        """Without a call, the result is whether the task is a class."""
+        return cls(task, functools.partial(_is_class, task), call, seconds)
+
+    @classmethod
+    def reward(cls, task: str, response: str, row: dict[str, Any], seconds: float) -> "Job":
+        return cls.of_task(task, functools.partial(_reward, task, response, row), seconds)
+
+    @property
+    def load_seconds(self) -> float:
+        return max(self.seconds, LOAD_SECONDS)
 
 
 class Workers:
@@ -30,19 +44,19 @@ class Workers:
         self._threads, self._mine = ThreadPoolExecutor(count, "grader"), threading.local()
 
     def call(self, task: str, response: str, row: dict[str, Any], seconds: float) -> Future[float]:
-        """The time starts when a worker takes the call."""
-        return self._threads.submit(self._ask, task, [response, row], seconds)
+        return self.submit(Job.reward(task, response, row, seconds))
 
-    def is_class(self, task: str) -> Future[bool]:
-        return self._threads.submit(self._ask, task, None, 0)
+    def submit(self, job: Job) -> Future[Any]:
+        """The time starts when a worker takes the job."""
+        return self._threads.submit(self._do, job)
 
-    def _ask(self, task: str, arguments: list[Any] | None, seconds: float) -> Any:
-        worker = getattr(self._mine, "worker", None)
-        if worker is None or worker.process.poll() is not None:
-            worker = self._mine.worker = _Worker()
-        if task not in worker.loaded:
-            worker.loaded[task] = worker.ask(task, None, max(seconds, LOAD_SECONDS))
-        return worker.loaded[task] if arguments is None else worker.ask(task, arguments, seconds)
+    def _do(self, job: Job) -> Any:
+        mine = self._mine
+        if not hasattr(mine, "process") or mine.process.has_ended:
+            mine.process, mine.loaded = WorkerProcess(together=False), {}
+        if job.name not in mine.loaded:
+            mine.loaded[job.name] = _answer(mine.process, job.load, job.load_seconds)
+        return _answer(mine.process, job.call, job.seconds) if job.call else mine.loaded[job.name]
 
 
 @functools.cache
@@ -50,39 +64,15 @@ def shared(count: int = 2) -> Workers:
     return Workers(count)
 
 
-class _Worker:
-    def __init__(self) -> None:
-        self.loaded: dict[str, bool] = {}  # whether each is a class
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "mopd.tasks.worker"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            process_group=0,  # so that what a function starts is killed with it
-        )
-        self._kill = weakref.finalize(self, _kill, self.process)
-
-    def ask(self, task: str, arguments: list[Any] | None, seconds: float) -> Any:
-        assert self.process.stdin and self.process.stdout
-        with suppress(BrokenPipeError):
-            self.process.stdin.write(json.dumps([task, arguments, seconds]).encode() + b"\n")
-            self.process.stdin.flush()
-        output = select.poll()
-        output.register(self.process.stdout, select.POLLIN)
-        if not output.poll(1000 * seconds):
-            self._kill()
-            raise StuckError(f"gave no answer in {seconds:g} s, and its worker was killed")
-        if not (line := self.process.stdout.readline()):
-            self._kill()
-            raise TaskError(f"ended its worker process with status {self.process.returncode}")
-        value, failure = json.loads(line)
-        if failure:
-            raise TaskError(failure)
-        return value
+def _answer(process: WorkerProcess, call: Call, seconds: float) -> Any:
+    if not wait([future := process.ask(call, seconds)], seconds).done:
+        process.give_up(seconds)
+    return future.result()
 
 
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    if process.returncode is None:  # Once it has been waited for, another process may have its id.
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+def _is_class(task: str) -> bool:
+    return inspect.isclass(user_code.load(task))
+
+
+def _reward(task: str, response: str, row: dict[str, Any]) -> Any:
+    return user_code.then(user_code.load(task)(response, row), user_code.as_number)

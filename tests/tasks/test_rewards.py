@@ -1,6 +1,5 @@
 import asyncio
 import re
-import threading
 from pathlib import Path
 
 import pytest
@@ -15,7 +14,7 @@ from mopd.tasks.user_code import TaskError
 
 ROW = Row("rows.jsonl, line 7", {"prompt": "1 + 1", "label": "2"})
 FUNCTIONS = """
-import asyncio, sys, threading
+import asyncio, os, sys, threading
 import numpy
 from beside import HALF
 
@@ -32,6 +31,8 @@ async def blocks(response, row): return threading.Event().wait(20 if response el
 def spins(response, row):
     while response: pass
     return 0
+def pid(response, row): return os.getpid()
+def spinning(response, row): return sum(frame.f_code.co_name == "spins" for frame in sys._current_frames().values())
 """
 
 
@@ -94,13 +95,11 @@ def test_calls_that_hang_time_out_and_do_not_hold_up_later_ones(file, function, 
         return await asyncio.gather(*(reward(task, ROW, "hang", 0.1) for _ in range(calls)), return_exceptions=True)
 
     assert score(task, "") == 0
-    before = set(threading.enumerate())
+    before = score(f"{file}:pid")
     assert all("gave no answer in 0.1 s" in str(error) for error in asyncio.run(hang()))
     assert score(task, "", seconds=10) == 0
     if function == "spins":
-        for thread in set(threading.enumerate()) - before:
-            thread.join(10)
-            assert not thread.is_alive()
+        assert (score(f"{file}:pid"), score(f"{file}:spinning")) == (before, 0)
 
 
 def test_the_file_is_anchored_like_other_paths_and_may_move_before_a_resume(file):
