@@ -23,15 +23,21 @@ def is_on_hub(source: object) -> bool:
 @functools.cache
 def commit(dataset: str, revision: str | None) -> str:
     """Resolves a revision to a commit. It is cached so that a process reads and hashes the same commit."""
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, is_offline_mode
+
+    from mopd.data import hub_cache
 
     if revision and re.fullmatch(_COMMIT, revision):
         return revision
+    if is_offline_mode():
+        return hub_cache.commit(dataset, revision)
     try:
-        return str(HfApi().dataset_info(dataset, revision=revision).sha)
+        found = str(HfApi().dataset_info(dataset, revision=revision).sha)
     except Exception as error:  # The client's errors and those of its HTTP library have no common base.
         cause = " ".join(str(error).split())[:300]
         raise InputError(f"{dataset} is not a folder, and the Hub does not give it as a data set: {cause}") from error
+    hub_cache.keep_commit(dataset, revision, found)
+    return found
 
 
 def splits(source: DatasetConfig) -> dict[str, list[str]]:
@@ -43,13 +49,32 @@ def download(location: str) -> Path | None:
     """Downloads a URL from `splits`, or finds it in the Hub's cache. Returns None for any other location."""
     if not (file := _FILE.fullmatch(location)):
         return None
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, is_offline_mode
 
-    return Path(hf_hub_download(file["dataset"], unquote(file["path"]), repo_type="dataset", revision=file["commit"]))
+    from mopd.data import hub_cache
+
+    try:
+        path = hf_hub_download(file["dataset"], unquote(file["path"]), repo_type="dataset", revision=file["commit"])
+    except FileNotFoundError:
+        if is_offline_mode():
+            raise hub_cache.missing(location) from None
+        raise
+    return Path(path)
 
 
 @functools.cache
 def _splits(dataset: str, subset: str | None, commit: str) -> dict[str, list[str]]:
+    from huggingface_hub import is_offline_mode
+
+    from mopd.data import hub_cache
+
+    if is_offline_mode():
+        return hub_cache.splits(dataset, subset, commit)
+    hub_cache.keep_splits(dataset, subset, commit, found := _list(dataset, subset, commit))
+    return found
+
+
+def _list(dataset: str, subset: str | None, commit: str) -> dict[str, list[str]]:
     import datasets
 
     datasets.disable_progress_bars()
@@ -60,6 +85,8 @@ def _splits(dataset: str, subset: str | None, commit: str) -> dict[str, list[str
         if subset in subsets:
             raise
         raise InputError(f"{dataset}: set `subset` to one of {', '.join(subsets)}") from error
+    if builder.name == "cache":  # `datasets` gives its own copy when it cannot reach the Hub.
+        raise InputError(f"cannot reach the Hub for {dataset}; to read it from the cache, set HF_HUB_OFFLINE=1")
     if builder.name not in _FORMATS:
         raise InputError(f"{dataset} is made of {builder.name} files, and mopd reads {', '.join(_FORMATS)}")
     return {str(name): list(files) for name, files in builder.config.data_files.items()}

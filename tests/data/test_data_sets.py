@@ -131,3 +131,45 @@ def test_a_hub_data_set_is_read_by_subset_split_and_revision_and_stays_at_its_co
     manifest = json.loads((tmp_path / "run/manifest.json").read_text())
     assert manifest["datasets"] == {"domains.a.train": {"name": NAME, "requested": None, "revision": first}}
     assert manifest["config"]["domains"]["a"]["train"]["revision"] == first
+
+
+# One process does it all, since each takes seconds to import `datasets`. Offline mode is what HF_HUB_OFFLINE sets.
+CACHE_READER = """
+import json, shutil, sys, datasets
+from pathlib import Path
+from huggingface_hub import constants
+from mopd.base.errors import InputError
+from mopd.config import DatasetConfig
+from mopd.data import files, hub_sets, read_rows
+
+def read(subset, **more):
+    hub_sets.commit.cache_clear(), hub_sets._splits.cache_clear()  # as in a new process
+    source = DatasetConfig(dataset=sys.argv[1], subset=subset, **more)
+    try:
+        return [[row.fields for row in read_rows(source)], files.digest(source)]
+    except InputError as error:
+        return str(error)
+
+found = {"online": read("main", revision="v2")}
+datasets.load_dataset(sys.argv[1], "other")
+constants.HF_HUB_OFFLINE = datasets.config.HF_HUB_OFFLINE = True
+found |= {"by mopd": read("main", revision="v2"), "by datasets": read("other")}
+found["missing"] = [read("main"), read("main", revision="v2", split="test"), read("other", revision="v3")]
+shutil.rmtree(next(Path(constants.HF_HUB_CACHE).glob("*/snapshots")))
+print(json.dumps(found | {"converted": read("other")}))
+"""
+
+
+def test_a_cached_hub_data_set_loads_offline_with_its_cells_as_written(tmp_path):
+    parts = ["main/train-0.csv", "main/test-0.csv", "other/rows.csv"]
+    with serving_hub() as hub:
+        for branch in ("main", "v2"):
+            hub.push({"README.md": CARD, **{name: f"prompt,label\n{name} {branch},007\n" for name in parts}}, branch)
+        settings = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "cache"), "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+        environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")} | settings
+        found = json.loads(subprocess.check_output([sys.executable, "-c", CACHE_READER, NAME], env=environment))
+    assert found["by mopd"] == found["online"]
+    assert found["online"][0] == [{"prompt": "main/train-0.csv v2", "label": "007"}]
+    assert found["by datasets"][0] == [{"prompt": "other/rows.csv main", "label": "007"}]
+    for message in [*found["missing"], found["converted"]]:
+        assert "is not in the cache" in message and "HF_HUB_OFFLINE" in message
