@@ -6,6 +6,7 @@ from functools import cache, cached_property
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from mopd.models.seams import decode_onward, encode_onward
 from mopd.models.tokenizer import Tokenizer
 
 _BYTES = {character: byte for byte, character in bytes_to_unicode().items()}  # the alphabet of byte-level BPE
@@ -27,10 +28,7 @@ class Speller:
         """
         text = data.decode(errors="surrogateescape").encode(errors="replace")
         ids = self._plain(text.decode())
-        if b"".join(self.pieces(ids)) != text:  # SentencePiece puts a space before the start of a text.
-            within = self._plain("\n" + text.decode())[len(self._plain("\n")) :]
-            ids = within if b"".join(self.pieces(within)) == text else ids
-        return ids
+        return ids if b"".join(self.pieces(ids)) == text else encode_onward(self._inner, self._plain, text.decode())
 
     @cached_property
     def end_of_turn(self) -> int:
@@ -46,13 +44,10 @@ class Speller:
         return list(self._inner.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))
 
     def _find_piece(self, token: int) -> bytes:
-        before = self._plain("a")  # A decoder may strip a space from the first token of a text.
-        start, whole = (
-            self._inner.decode(ids, clean_up_tokenization_spaces=False) for ids in (before, [*before, token])
-        )
+        whole = decode_onward(self._inner, [token])
         name = self._tokenizer.tokens[token]
         if "\ufffd" in whole and re.fullmatch("<0x[0-9A-F]{2}>", name):
             return bytes.fromhex(name[3:5])
         if "\ufffd" in whole and _BYTES.keys() >= set(name):
             return bytes(_BYTES[character] for character in name)
-        return str(whole[len(start) :]).encode()
+        return whole.encode()

@@ -22,6 +22,7 @@ from mopd.models.chat_template import BREAK, MARKER_START, STAND_IN, ChatTemplat
 from mopd.models.frame import Frame
 from mopd.models.hub import load_generation_config, load_model_config, reading
 from mopd.models.reply_masks import Placed, ReplyMasks
+from mopd.models.seams import decode_onward, encode_onward
 from mopd.v1.teacher_pb2 import DescribeResponse
 
 UNLIMITED = 2**31 - 1
@@ -126,7 +127,7 @@ class Tokenizer:
         if not prompt:
             raise ValueError("the prompt has no tokens")
         if ids[: len(prompt)] != prompt:  # A token spans the boundary. Keep the prompt's own tokens, as in serving.
-            ids = prompt + self._encode(reply[given:])
+            ids = prompt + self.encode_onward(reply[given:])
         ids += [self.end_of_text()] * (len(ids) == len(prompt) or ids[-1] not in self.stop_ids)
         return ids, np.arange(len(ids)) >= len(prompt)
 
@@ -150,13 +151,13 @@ class Tokenizer:
                 return self._encode_result(last, messages)
             if not found:
                 raise ValueError("the chat template leaves out earlier replies, so it cannot carry several turns")
-            ids = self._encode(text)
+            ids = self.encode_onward(text)
             # If the model has ended its turn itself, as the template would have, that is not written twice.
             end = next((i for i, token in enumerate(ids) if token in self.stop_ids), None)
             if end is not None and ids[end] == last and not self._inner.decode(ids[:end]).strip():
                 ids = ids[end + 1 :]
         else:
-            ids = [self.end_of_text()] * (last not in self.stop_ids) + self._encode(self._join(messages))
+            ids = [self.end_of_text()] * (last not in self.stop_ids) + self.encode_onward(self._join(messages))
         self.check_ids(interlude := np.array(ids, np.int32))
         return interlude
 
@@ -210,6 +211,14 @@ class Tokenizer:
             self._inner.decode(tokens[:-1] if tokens and tokens[-1] in self.stop_ids and not with_stop else tokens)
         )
 
+    def decode_reply(self, prompt: str | Messages, ids: Array) -> str:
+        """As `decode`, but a reply that goes on from the prompt's own words keeps the space that it begins with."""
+        text, messages = self.decode(ids), as_messages(prompt)
+        goes_on = not self._is_templated(messages) or (messages[-1]["role"] == "assistant" and messages[-1]["content"])
+        if goes_on and self.tokens.get(first := int(ids[0]), "").startswith("\u2581"):
+            return decode_onward(self._inner, [first]).removesuffix(self._inner.decode([first])) + text
+        return text
+
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """The text of each token, including stop tokens. A character that spans several tokens goes to the last one."""
         pieces, start, done = [], 0, 0
@@ -253,15 +262,19 @@ class Tokenizer:
         )
         if first and not self.chat_template and len(ids) > 1 and ids[0] == ids[1] == self._inner.bos_token_id:
             del ids[0]  # The text begins with the token that the tokenizer adds.
-        return ids + [token for part in rest for token in self._encode_onward(part)]
+        if first and not self.chat_template:
+            del ids[len(ids) - self._added_ends :]  # The reply goes on from here.
+        return ids + [token for part in rest for token in self.encode_onward(part)]
 
-    def _encode_onward(self, part: str) -> list[int]:
-        """SentencePiece puts a space before a text, so a part from the middle of one is tokenised after a lead."""
-        for lead in ("\n", self._inner.eos_token or ""):
-            before, whole = self._encode(lead), self._encode(lead + part)
-            if whole[: len(before)] == before:
-                return whole[len(before) :]
-        return self._encode(part)
+    def encode_onward(self, text: str) -> list[int]:
+        """The ids of a text that goes on from earlier ones."""
+        return encode_onward(self._inner, self._encode, text)
+
+    @cached_property
+    def _added_ends(self) -> int:
+        """How many special tokens the tokenizer puts after a text, as with `add_eos_token`."""
+        added = self._inner("a", return_special_tokens_mask=True)["special_tokens_mask"]
+        return len(list(takewhile(bool, reversed(added)))) if not all(added) else 0
 
     def _encode_with_places(self, text: str) -> Placed:
         if not self._inner.is_fast or BREAK in text:

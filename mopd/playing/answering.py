@@ -80,7 +80,7 @@ class Answerer:
             await referee.close()
         sample = episode.sample
         answer = Answer(
-            text=tokenizer.decode(sample.response),
+            text=tokenizer.decode_reply(opening, sample.response) if opening else tokenizer.decode(sample.response),
             tokens=pack(sample.response, INT),
             logprobs=pack(sample.logprobs, FLOAT),
             versions=pack(sample.versions, INT),

@@ -6,12 +6,12 @@ import time
 
 import psutil
 import pytest
+from test_tools import calling, chatty, configure, play, results  # noqa: F401
 
 from launching import is_alive
 from mopd.data import Row
 from mopd.playing.referee import Referee
 from mopd.tasks.user_code import TaskError
-from test_tools import calling, chatty, configure, play, results  # noqa: F401
 
 CODE = '''
 import ctypes, dataclasses, datetime, os, re, sys, time
