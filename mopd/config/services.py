@@ -73,8 +73,9 @@ class GradingConfig(Section):
     """The maximum number of [worker processes](tasks.md#worker-processes) that one service starts to grade
     responses."""
     own_functions: Literal["thread", "process"] = "thread"
-    """Where your own reward functions run. `thread` runs them in the service. `process` runs them in the worker
-    processes, where they can use signals and are killed if they get stuck."""
+    """Where your own reward functions run. `thread` makes many calls at once in one
+    [host process](tasks.md#code-that-is-stuck). `process` makes one call at a time in each of the worker processes,
+    where a function can use signals."""
 
 
 class TimeoutsConfig(Section):

@@ -24,7 +24,8 @@ class SamplingConfig(Section):
     """The nucleus sampling threshold. It must be 1, because otherwise the samples would not come from the distribution
     that is being trained."""
     stop: tuple[Text, ...] = ()
-    """Strings that end a response. The token that completes a stop string stays in the response."""
+    """Strings that end a response. The token that completes a stop string stays in the response, but the
+    built-in graders read only up to the string."""
     stop_token_ids: tuple[NonNegativeInt, ...] = ()
     """Token ids that end a response, in addition to the stop tokens of the tokenizer and of
     `generation_config.json`."""
