@@ -124,6 +124,7 @@ def _as_on_a_gpu(meter: Meter, vocabulary: int, ranks: int) -> Iterator[None]:
             (student_module, "LARGE_TABLE", 2**62),
             (linear, "USABLE", False),
             (fast_paths, "proves", lambda _name, fast, *_: bool(fast())),
+            (fast_paths, "disagreement", lambda *_: None),
             (flops, "peak_rate", lambda *_: 1.0),
             # Only the bf16 product of experts has a fake form. transformers' own loop keeps the same tensors.
             (moe, "_can_use_grouped_mm", lambda _inputs, weight, _offsets: weight.dtype == torch.bfloat16),

@@ -46,6 +46,7 @@ MORE = {
     "olmo2": {},
     "smollm3": {"no_rope_layers": [1, 0]},
     "gpt_neox": {},
+    "rwkv": {"attention_hidden_size": 32},
 }
 FAMILIES = [*ARCHITECTURES, *MORE]
 PRODUCTION = ["llama", "qwen3", "qwen3_moe", "lfm2", "qwen3_5_moe"]

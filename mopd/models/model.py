@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mopd.base.errors import InputError
+from mopd.base.logs import log
 from mopd.base.samples import Array
 from mopd.models import compiled, devices, fast_paths, linear, longrope, packing, varlen
 from mopd.models.batching import micro_batches
@@ -71,12 +72,17 @@ class CausalModel:
         self._lacks = {self._cache_name, "use_cache"} - accepts.keys()
         self.takes_left_padding = "position_ids" in accepts and "attention_mask" in accepts
         self.takes_left_padding &= module.config.model_type not in SEES_PADDING
+        self.takes_batches = True
         self.packs = self._varlen = self._compiles = False
         # A small batch for comparing fast paths: prompts that begin alike, and responses of several lengths.
         ids = np.random.default_rng(0).choice(np.flatnonzero(known), 24).astype(np.int32)
         self.trial = [ids[:5], ids[:7], ids[7:9]], [ids[9:15], ids[15:17], ids[17:]]
+        # One for the general path. Some families treat a pass over one token as a step of decoding.
+        self.uneven = [ids[:1], ids[1:2], ids[2:4], ids[4:11]], [ids[11:12], ids[12:15], ids[15:17], ids[17:]]
         if pack and not self.switch and packing.can_pack(module):
             self._try_packing()
+        else:
+            self._try_batches()
 
     @torch.no_grad()
     def tune(self, tokens: int, trains: bool = False) -> None:
@@ -114,7 +120,7 @@ class CausalModel:
         """Groups items into passes of `response_states`, each of at most `budget` tokens."""
         if self.packs:
             return packing.packs(items, tokens, budget)
-        return micro_batches(items, lambda item: len(tokens(item)), budget)
+        return micro_batches(items, lambda item: len(tokens(item)), budget if self.takes_batches else 0)
 
     def pack(self, prompts: Sequence[Array], responses: Sequence[Array]) -> tuple[packing.Pack, Tensor]:
         """The samples as a pack, and the place in it that predicts each response token."""
@@ -176,6 +182,15 @@ class CausalModel:
         """Runs of positions whose logits fit in memory together."""
         size = max(1, CHUNK_LOGITS[self.device.type] // self.vocabulary)
         return (slice(start, start + size) for start in range(0, positions, size))
+
+    @torch.no_grad()
+    def _try_batches(self) -> None:
+        """Compares a padded batch with each of its samples alone."""
+        alone = [self.response_states([prompt], [response]) for prompt, response in zip(*self.uneven, strict=True)]
+        dtype = fast_paths.arithmetic(self.module.dtype, self.device)
+        if cause := fast_paths.disagreement([self.response_states(*self.uneven)], [torch.cat(alone)], dtype):
+            log.warning("one_sample_in_each_pass", cause=cause)
+            self.takes_batches = False
 
     @torch.no_grad()
     def _try_packing(self) -> None:

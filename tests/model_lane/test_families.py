@@ -15,7 +15,7 @@ from mopd.wire.samples import decode_group, encode_group
 from mopd_buffer.store import MemoryStore
 from mopd_trainer.records.metrics import describe_update
 from rig import flat_weights, make_learner, rig
-from support import make_config, reference_logprobs, scored_sample
+from support import load_engine, make_config, reference_logprobs, scored_sample
 
 TABLE = (Path(__file__).parents[2] / "docs/architectures.md").read_text()
 SGD = "training={optimizer: sgd, learning_rate: 0.1, max_grad_norm: null, device: cpu}"
@@ -56,8 +56,16 @@ def test_self_teacher_sampler_equals_trainer_partition_and_ledger(tmp_path, mode
     torch.testing.assert_close(*steps, atol=1e-4, rtol=1e-3)
 
     model = system.engine.model
-    found = [model.packs, model.packs or (system.engine._decoder._caches and kind != "openai-gpt")]
+    found = [model.packs, model.packs or system.engine._decoder._caches]
     assert re.search(rf"\| `{kind}` \|[^|]*\| " + r" \| ".join("yes" if on else "no" for on in found), TABLE), found
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_no_sound_family_is_slowed_by_the_checks_of_its_batches(tmp_path, kind, dtype):
+    model = load_engine(write_architecture(tmp_path, kind), dtype=dtype).model
+    assert model.takes_batches
+    assert model.takes_left_padding == (kind not in ("bloom", "mamba", "recurrent_gemma", "rwkv"))
 
 
 def test_under_longrope_each_row_of_sft_has_the_loss_that_it_has_alone(tmp_path, models):

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from mopd.base.logs import log
 from mopd.engines.torch.drawing import draw
 from mopd.engines.torch.stream import Stream
 from mopd.models.batching import micro_batches
@@ -63,16 +62,12 @@ class Batch:
 class Decoder:
     """Each method makes forward passes and adds one token to the streams that it touches."""
 
-    def __init__(self, model: CausalModel) -> None:
+    def __init__(self, model: CausalModel, caches: bool = True) -> None:
         self._model = model
         self._batches: list[Batch] = []
         self.version = 0
-        self._caches = True
-        try:
-            self._try_cache()
-        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
-            log.warning("decoding_without_cache", cause=f"{type(error).__name__}: {error}")
-            self._caches = False
+        self._caches = caches
+        self._caches = caches and self._makes_cache()
 
     def forget(self) -> None:
         """Drops the KV caches when the weights change, so that each token comes from exactly one version."""
@@ -83,7 +78,9 @@ class Decoder:
         twins: dict[tuple[int, ...], list[Stream]] = {}
         for stream in streams:
             twins.setdefault(stream.history, []).append(stream)
-        if self._model.takes_left_padding:
+        if not self._model.takes_batches:
+            kinds = [[history] for history in twins]
+        elif self._model.takes_left_padding:
             kinds = [list(twins)]
         else:
             kinds = [list(histories) for _, histories in groupby(sorted(twins, key=len), key=len)]
@@ -128,13 +125,10 @@ class Decoder:
         return hidden[:, -1], cache if self._caches else None
 
     @torch.inference_mode()
-    def _try_cache(self) -> None:
-        """Raises if rows cannot be removed from the model's cache, as in a few architectures."""
-        ids = self._tensor([[1, 0, 1]] * 3)
-        batch = Batch([], self._forward(ids, ids >= 0, None)[1], ids >= 0)
-        batch.keep([0, 2])
-        if batch.cache is not None:
-            self._forward(ids[:2, :1], pad(batch.mask, (0, 1), value=True), batch.cache)
+    def _makes_cache(self) -> bool:
+        """A model may keep its state in a form of its own, as RWKV does."""
+        ids = self._tensor([[1, 0, 1]])
+        return self._forward(ids, ids >= 0, None)[1] is not None
 
     def _without_finished(self, batch: Batch, rows: Sequence[int]) -> list[Batch]:
         """`rows` gives each stream's row in the cache."""

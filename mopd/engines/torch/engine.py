@@ -23,6 +23,7 @@ from mopd.engines.torch.packed_decoding import PackedDecoder
 from mopd.engines.torch.past_turns import PastTurns
 from mopd.engines.torch.static_decoding import fastest_decoder
 from mopd.engines.torch.stream import Stream
+from mopd.engines.torch.trials import general_decoder
 from mopd.models import linear, lora, stops
 from mopd.models.hub import load_module
 from mopd.models.model import CausalModel, limit_memory, pick_device, pick_dtype
@@ -52,7 +53,7 @@ class TorchEngine:
                 model.tune(config.batch_tokens if served.frozen else 0)
             self._decoder = fastest_decoder(model, served.tokenizer, 0 if served.frozen else config.cache_tokens)
         else:
-            self._decoder = PackedDecoder(model) if model.packs else Decoder(model)
+            self._decoder = PackedDecoder(model) if model.packs else general_decoder(model, served.tokenizer)
         self._past = PastTurns(config.kept_tokens)
         if isinstance(self._decoder, PackedDecoder):
             self._decoder.past = self._past

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mopd.engines.base import Request
-from mopd.engines.torch import drawing
+from mopd.engines.torch import drawing, trials
 from mopd.engines.torch.graphs import Graphs
 from mopd.engines.torch.packed_decoding import Cache, PackedDecoder
 from mopd.engines.torch.stream import Stream
@@ -21,8 +20,6 @@ GRAPH_DEVICES = ("cuda",)
 # Steps between synchronisations. A row that ends early wastes the remaining steps, and new requests wait for them.
 STEPS = 8
 FEWEST_ROWS, WIDTH_STEP = 8, 256
-# A typical log-probability's magnitude, in nats. A decoder's error tolerance is a fraction of this.
-TYPICAL_LOGPROB = 4
 
 
 class StaticDecoder(PackedDecoder):
@@ -125,20 +122,6 @@ def fastest_decoder(model: CausalModel, tokenizer: Tokenizer, kept_tokens: int) 
     return StaticDecoder(model, paths, kept_tokens)
 
 
-@torch.inference_mode()
 def _fault(decoder: StaticDecoder, model: CausalModel, tokenizer: Tokenizer) -> str | None:
-    """Checks a decoder by rescoring its own tokens. Rounding could make a second decoder sample different ones."""
-    prompts, decoder.on_trial = model.trial[0], True
-    requests = [Request(prompt, 2 + 5 * seed, seed=seed, candidates=2) for seed, prompt in enumerate(prompts)]
-    streams = [Stream(request, tokenizer, context=2**30) for request in requests]
-    decoder.prefill(streams)
-    while not all(stream.done for stream in streams):
-        decoder.step()
-    answers = [stream.result() for stream in streams]
-    scores = model.logprobs(model.response_states(prompts, [answer.tokens for answer in answers])).cpu().numpy()
-    ids = np.concatenate([np.c_[answer.tokens, answer.candidates] for answer in answers])
-    said = np.concatenate([np.c_[answer.logprobs, answer.candidate_logprobs] for answer in answers])
-    gap = float(np.sqrt(np.square(said - np.take_along_axis(scores, ids, 1)).mean()))
-    if gap <= TYPICAL_LOGPROB * fast_paths.TOLERANCES[model.module.dtype]:
-        return None
-    return f"its log-probabilities differ from the general path's by {gap:.3g} nats"
+    decoder.on_trial = True
+    return trials.fault(decoder, model, tokenizer, model.trial[0], [2, 7, 12])
