@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from mopd.base.errors import InputError
-from mopd.base.run_folder import sha256, write_document, write_text
+from mopd.base.run_folder import INDEX, keep_aside, read_if_whole, sha256, write_document, write_text
 
 # In a folder that also holds the user's files, this file lists the digest of each file that mopd wrote.
 RECORD = ".mopd-files.json"
@@ -61,15 +61,20 @@ def replace_files(new: Path, folder: Path, ours: Mapping[str, str]) -> list[Path
     return kept
 
 
-def remove_files(folder: Path, ours: Collection[Path]) -> None:
-    """Removes a folder that mopd made. If the user has added files, they are kept in a renamed folder."""
-    if {path for path in folder.rglob("*") if path.is_file()} <= set(ours):
+def remove_files(folder: Path, ours: Collection[str]) -> None:
+    """Removes a folder that mopd made, given its files' names. Any that the user added stay in a renamed folder."""
+    found = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()}
+    if found <= set(ours):
         shutil.rmtree(folder)
         return
-    names = (folder.with_name(f"kept-{folder.name}{f'-{n}' * bool(n)}") for n in count())
-    moved = folder.rename(next(name for name in names if not name.exists()))
-    for path in [path for path in moved.rglob("*") if path.is_file() and folder / path.relative_to(moved) in ours]:
-        path.unlink()
+    moved = keep_aside(folder)
+    for name in found & set(ours):
+        (moved / name).unlink()
+
+
+def remove_sealed(folder: Path, also: Collection[str] = ()) -> None:
+    """`remove_files` for the files that the folder's index lists, and `also` these."""
+    remove_files(folder, [*read_if_whole(folder / INDEX).get("bytes", ()), INDEX, *also])
 
 
 def _written(folder: Path) -> dict[str, str]:

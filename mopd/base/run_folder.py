@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -109,16 +110,26 @@ def scratch_path(path: Path) -> Path:
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yields a scratch folder, which takes the place of `path` only if the block finishes."""
+    """Yields a scratch folder, which takes the place of `path` only if the block finishes.
+
+    Whatever is in `path` by then is kept under another name.
+    """
     scratch = scratch_path(path)
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(parents=True)
     try:
         yield scratch
-        shutil.rmtree(path, ignore_errors=True)
+        if any(path.glob("*")):
+            keep_aside(path)
         scratch.rename(path)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def keep_aside(folder: Path) -> Path:
+    """Renames a folder that holds files of the user's, and returns its new path."""
+    names = (folder.with_name(f"kept-{folder.name}{f'-{n}' * bool(n)}") for n in count())
+    return folder.rename(next(name for name in names if not name.exists()))
 
 
 def seal(folder: Path, digests: bool = False) -> None:

@@ -14,11 +14,13 @@ import torch
 
 from mopd.base.errors import InputError, RunError
 from mopd.base.logs import log
+from mopd.base.ownership import remove_files
 from mopd.base.run_folder import (
     RunFolder,
     atomic_folder,
     find_model,
     read_document,
+    read_if_whole,
     write_document,
 )
 from mopd.config import RunConfig
@@ -61,7 +63,8 @@ def write_merge(config: RunConfig, dest: Path, scale: float | None = None) -> di
             if wanted == "auto":
                 wanted, record["trials"] = _choose_scale(config, write, Path(scratch, "trial"))
             write(float(wanted), folder)
-        write_document(folder / RECORD, record := {"scale": wanted, **record})
+        record, files = {"scale": wanted, **record}, [str(path.relative_to(folder)) for path in folder.rglob("*")]
+        write_document(folder / RECORD, {**record, "files": sorted(files)})
     return record
 
 
@@ -73,11 +76,12 @@ def prepare(config: RunConfig) -> None:
     record = _recorded(run)
     if not folder.exists():
         for stale in run.start.glob("merge-" + "[0-9a-f]" * 12):
-            shutil.rmtree(stale)
+            remove_files(stale, [*read_if_whole(stale / RECORD).get("files", ()), RECORD])
         log.info("merging", teachers=list(config.merged_teachers))
         write_merge(pinned(config), folder, record.get("scale"))  # If the merge was lost, reuse its recorded scale.
     if not record:
         record = {**read_document(folder / RECORD), "folder": folder.name, "base": score_base(config)}
+        record.pop("files", None)
         record_merge(run, record)
         log.info("merged", scale=record["scale"], trials=record["trials"])
 

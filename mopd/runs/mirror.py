@@ -176,7 +176,13 @@ class Mirror:
                             shutil.rmtree(scratch / name)
                         log.warning("mirror_damaged", cause=str(error))
                     if name not in EXPORTS:
-                        sealed = {"bytes": index["bytes"], **({"sha256": digests} if digests else {})}
+                        # A file that the user added was copied too, and is still not the checkpoint's own.
+                        own = {
+                            file: size
+                            for file, size in index["bytes"].items()
+                            if file in (index["sealed"] or index["bytes"])
+                        }
+                        sealed = {"bytes": own, **({"sha256": digests} if digests else {})}
                         write_document(scratch / name / INDEX, sealed)
             if not latest and "checkpoint" not in store.document(SUMMARY).get("seconds", ()):
                 self._forget_checkpoint(scratch / MANIFEST)

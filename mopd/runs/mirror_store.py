@@ -13,6 +13,8 @@ from mopd.base.storage import filesystem
 # Each file's size, its digest, and when it was changed. The times say when a folder must be read and sent again.
 # `sealed` has the digests of a checkpoint's own index, which those of earlier releases lack.
 Index = dict[str, dict[str, Any]]
+# While a folder is being written or removed, its index has only the names of mopd's files, under this key.
+UNFINISHED = "unfinished"
 
 
 class DamagedError(OSError):
@@ -50,7 +52,7 @@ class MirrorStore:
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            self._files.rm(self._at(name), recursive=True)
+            self._files.rm_file(self._at(name))
 
     def sizes(self, folder: str) -> dict[str, int]:
         with suppress(FileNotFoundError):
@@ -81,7 +83,7 @@ class MirrorStore:
             return
         digests = digest_files(local, index["bytes"])
         _compare(str(local), digests, sealed_digests(local))
-        self.discard(folder)
+        self._clear(folder, coming=list(index["bytes"]))
         for name in index["bytes"]:
             self._files.put_file(str(local / name), self._prepared(f"{folder}/{name}"))
         if _index(local) != index:
@@ -106,10 +108,24 @@ class MirrorStore:
         _compare(self._at(folder), digest_files(local, index["bytes"]), index.get("sha256", {}))
 
     def discard(self, folder: str) -> None:
-        """Removes a folder. The index is removed first, so that a mix of old and new files never looks complete."""
-        if self.sizes(folder):
-            self.remove(f"{folder}/{INDEX}")
-            self.remove(folder)
+        """Removes the files that mopd put in a folder, and the folder too unless the user has added any."""
+        if not self.sizes(folder):
+            return
+        self._clear(folder, coming=[])
+        self.remove(f"{folder}/{INDEX}")
+        if self._has_folders and not self.sizes(folder):
+            self._files.rm(self._at(folder), recursive=True)
+
+    def _clear(self, folder: str, coming: list[str]) -> None:
+        """Removes mopd's files, and leaves an index that only names them and those that are `coming`.
+
+        That index is written first, so a mix of old and new files never looks complete, and none is forgotten.
+        """
+        document = self.document(f"{folder}/{INDEX}")
+        ours = sorted({*document.get("bytes", ()), *document.get(UNFINISHED, ())} & self.sizes(folder).keys() - {INDEX})
+        self.write(f"{folder}/{INDEX}", to_json({"format_version": FORMAT_VERSION, UNFINISHED: ours + coming}).encode())
+        for name in ours:
+            self.remove(f"{folder}/{name}")
 
     def _at(self, name: str) -> str:
         return f"{self._root}/{name}"

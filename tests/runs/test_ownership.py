@@ -3,15 +3,26 @@
 import shutil
 
 import pytest
+import torch
 
 from launch.test_own_data import command
 from launching import mopd, read_json, read_lines
-from mopd.base.errors import InputError
+from mopd.base.errors import InputError, RunError
+from mopd.base.run_folder import RunFolder, atomic_folder, seal
+from mopd.base.storage import filesystem
 from mopd.checks.check import check
 from mopd.config.config_file import load_config
+from mopd.evaluation import merged_start
+from mopd.runs.manifest import write_manifest
+from mopd.runs.mirror_store import MirrorStore
 from mopd.runs.verify import verify
+from mopd_trainer.records.history import History
+from mopd_trainer.weights.checkpoints import remove_checkpoint
+from mopd_trainer.weights.versions import Versions
+from runs.test_mirror import Run, fail_on, intercept, url  # noqa: F401
 from support import make_config
 from test_released import stored  # noqa: F401
+from trainer.test_checkpoints import saved  # noqa: F401
 
 MINE = "the user's own"
 
@@ -100,7 +111,84 @@ def test_a_damaged_run_goes_on_from_what_is_whole_says_so_and_keeps_the_users_fi
     (later / "__0_0.distcp").write_bytes(data)
     for name in ("summary.json", "incarnation.json"):
         (run / name).write_text("")
+    others = ["weights/notes.txt", "weights/0001-000001/a.safetensors", ".payloads/1/notes.txt", "logs/a", "samples/a"]
+    for name in others:
+        plant(run / name)
     errors = mopd("run", stored / "run.yaml", "training.updates=4").stderr
     assert "update-000003 was damaged" in errors and "went on after update 2" in errors
     assert [row["update"] for row in read_lines(run / "metrics.jsonl")] == [1, 2, 3, 4]
     assert mine.read_text() == MINE and mine.name not in read_json(run / "manifest.json")["export"]["model"]
+    assert len(planted(run)) == 1 + len(others)
+    assert {path for name in ("weights", ".payloads") for path in files(run / name)} <= set(planted(run))
+
+
+def files(folder):
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def planted(folder):
+    return [path for path in files(folder) if path.read_bytes() == MINE.encode()]
+
+
+def test_versions_of_the_weights_go_and_the_users_files_among_them_stay(tmp_path, models):
+    config = make_config(tmp_path, models)
+    folder, snapshot = RunFolder(config.output), {"model.safetensors": {"a": torch.ones(2)}}
+    plant(folder.weights / "mine.safetensors")
+    versions = Versions(config, None)
+    for version in (0, 1, 1, 2, 3, 4, 5):
+        versions.write(1, version, snapshot)
+        plant(folder.version(1, version) / "mine.safetensors")
+    Versions(config, None)  # The trainer has started again.
+    assert files(folder.weights) == planted(folder.weights) and len(files(folder.weights)) == 8
+
+
+def test_saving_and_pruning_checkpoints_leaves_the_users_files_and_links(saved, tmp_path):  # noqa: F811
+    folder = saved.folder
+    for path in (folder.checkpoint(3) / "a", folder.checkpoints / ".download.partial/a", folder.checkpoint(1) / "a"):
+        plant(path)
+    (folder.checkpoint(1) / "files.json").write_text("")
+    (folder.checkpoint(2) / "link").symlink_to(tmp_path / "elsewhere")
+    saved.checkpoints.save(History(update=3))
+    for update in (1, 2):
+        remove_checkpoint(folder.checkpoint(update))
+    assert len(planted(folder.root)) == 3 and (folder.checkpoints / "kept-update-000002/link").is_symlink()
+    assert list(folder.checkpoints.glob("*/*.distcp")) == [folder.checkpoint(3) / "__0_0.distcp"]
+
+
+def test_an_earlier_merge_goes_and_the_users_file_in_it_stays(tmp_path, models, monkeypatch):
+    monkeypatch.setattr(merged_start, "score_base", lambda _: {})
+    for scale in (1, 0.5):
+        write_manifest(config := make_config(tmp_path, models, f"student.merge.scale={scale}"))
+        merged_start.prepare(config)
+        plant(next(config.output.glob("start/merge-*")) / "mine.gguf")
+    assert len(planted(config.output)) == 2 and len(list(config.output.glob("start/*/*.safetensors"))) == 1
+
+
+def test_a_file_that_appears_while_a_folder_is_being_written_is_kept(tmp_path):
+    with atomic_folder(tmp_path / "out") as scratch:
+        (scratch / "ours").touch()
+        plant(tmp_path / "out/mine")
+    assert planted(tmp_path) and (tmp_path / "out/ours").exists()
+
+
+def test_the_mirror_loses_only_what_mopd_put_there(tmp_path, url, monkeypatch):  # noqa: F811
+    run, (there, root) = Run(tmp_path / "a", url).begin().save(1), filesystem(url)
+    (old := run.folder.model / "old.safetensors").parent.mkdir()
+    old.write_text("old")
+    run.mirror.finish()
+    for name in ("model", "checkpoints/update-000001"):
+        there.pipe_file(f"{root}/{name}/mine.gguf", MINE.encode())
+    with monkeypatch.context() as patch, pytest.raises(RunError):  # It leaves half a checkpoint there.
+        intercept(patch, url, "put_file", fail_on("config.json"))
+        run.save(2).mirror.finish()
+    old.rename(old.with_name("new.safetensors"))
+    seal(run.save(3).folder.checkpoint(3), digests=True)
+    plant(run.folder.checkpoint(3) / "mine.gguf")
+    for update in (1, 2):
+        shutil.rmtree(run.folder.checkpoint(update))
+    run.mirror.finish()
+    assert set(MirrorStore(url).sizes("model")) == {"mine.gguf", "new.safetensors", "files.json"}
+    assert [name for name in MirrorStore(url).sizes("checkpoints") if "03/" not in name] == ["update-000001/mine.gguf"]
+    (again := Run(tmp_path / "b", url)).mirror.restore()
+    remove_checkpoint(again.folder.checkpoint(3))
+    assert planted(again.folder.checkpoints)

@@ -1,7 +1,6 @@
 """Starts one rank of the trainer. Rank 0 serves its status."""
 
 import asyncio
-import shutil
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from mopd.config import RunConfig
 from mopd.config.choices import with_choices
 from mopd.evaluation import merged_start
 from mopd.evaluation.verdict import recall
+from mopd.runs.clearing import remove_payloads, remove_versions
 from mopd.runs.decisions import settled
 from mopd.runs.hardware import describe_hardware
 from mopd.runs.identity import decide
@@ -92,8 +92,8 @@ class Rank:
             self._lead(self._mend_export)
         self._lead(self._mirror.finish)
         if host:  # Last, since a replica that restarts until then must find the version that the buffer names.
-            for folder in (self._folder.weights, self._folder.payloads):
-                shutil.rmtree(folder, ignore_errors=True)
+            remove_versions(self._folder)
+            remove_payloads(self._folder)
 
     def _open(self, ports: Ports) -> Host:
         def status() -> dict[str, Any]:

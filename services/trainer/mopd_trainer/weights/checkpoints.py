@@ -17,14 +17,12 @@ from torch.distributed.tensor import DTensor
 from mopd.base.errors import CrashError, InputError, RunError
 from mopd.base.limits import SPARE_BYTES
 from mopd.base.logs import log
-from mopd.base.ownership import remove_files
+from mopd.base.ownership import remove_sealed
 from mopd.base.run_folder import (
-    INDEX,
     RunFolder,
     damage,
     flush,
     read_document,
-    read_if_whole,
     scratch_path,
     seal,
     sealed_digests,
@@ -90,7 +88,7 @@ class Checkpoints:
                 remove_checkpoint(path)
 
     def _begin(self, scratch: Path, state: Mapping[str, Any], history: History, checksum: int, card: str) -> None:
-        for leftover in self._folder.checkpoints.glob(".*.partial"):
+        for leftover in self._folder.checkpoints.glob(".update-*.partial"):
             shutil.rmtree(leftover)
         scratch.mkdir(parents=True)
         needed = SPARE_BYTES + sum(tensor.numel() * tensor.element_size() for tensor in _tensors(state))
@@ -108,7 +106,8 @@ class Checkpoints:
     def _commit(self, scratch: Path, path: Path) -> None:
         seal(scratch, digests=True)
         flush(*scratch.rglob("*"), scratch)
-        shutil.rmtree(path, ignore_errors=True)
+        if path.exists():
+            remove_checkpoint(path)
         scratch.rename(path)
         flush(path.parent)
         record_checkpoint(self._folder)
@@ -169,8 +168,8 @@ class Checkpoints:
 
 
 def remove_checkpoint(path: Path) -> None:
-    names = read_if_whole(path / INDEX).get("bytes")
-    remove_files(path, [path / name for name in [*names, INDEX]] if names else list(path.rglob("*")))
+    """If its index is damaged, only the tensors are known to be mopd's."""
+    remove_sealed(path, also=[file.name for file in path.glob("__[0-9]*_[0-9]*.distcp")])
 
 
 def _is_the_machines_fault(failure: BaseException) -> bool:

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import math
-import shutil
 import time
 import uuid
 from collections import Counter
@@ -15,6 +14,7 @@ from mopd.base.logs import log
 from mopd.base.run_folder import RunFolder, read_if_whole, write_document
 from mopd.config import RunConfig
 from mopd.data import rows_by_domain
+from mopd.runs.clearing import remove_payloads
 from mopd.runs.weights import Snapshot
 from mopd.v1.buffer_pb2 import DomainPlan, OpenRequest, Progress, TakeResponse, Weights
 from mopd.wire.clients.buffer import BufferClient, FencedError, HopelessError, RunLostError, ledger_dict
@@ -63,7 +63,7 @@ class Link:
         self._writing, self._written = asyncio.Lock(), -1  # the last version that went to the volume
         self._on_request: asyncio.Task[None] | None = None  # It writes the version on offer, if a replica asks.
         self._ahead: dict[tuple[int, int], asyncio.Task[list[bytes] | None]] = {}  # by incarnation and update
-        shutil.rmtree(self._folder.payloads, ignore_errors=True)
+        remove_payloads(self._folder)
 
     async def publish(self, version: int, progress: Progress, snapshot: Snapshot | None) -> None:
         """Starts to write and announce a version, which goes on while the next update trains.
@@ -159,7 +159,7 @@ class Link:
             await self._send(version, snapshot)
         self.weights.version, self._progress = version, progress
         await self._announce()
-        await asyncio.to_thread(self._remove_payloads, version)
+        await asyncio.to_thread(remove_payloads, self._folder, version)
 
     async def _send(self, version: int, snapshot: Snapshot) -> None:
         async with self._writing:
@@ -176,11 +176,6 @@ class Link:
             await asyncio.sleep(REQUEST_SECONDS)
         async with self._writing:
             await asyncio.to_thread(self._write, version, snapshot)
-
-    def _remove_payloads(self, trained: int) -> None:
-        for folder in self._folder.payloads.glob("*"):
-            if folder.name.isdecimal() and int(folder.name) <= trained:
-                shutil.rmtree(folder, ignore_errors=True)
 
     def _write(self, version: int, snapshot: Snapshot) -> None:
         written, whole = self._versions.write(self.weights.incarnation, version, snapshot)

@@ -5,7 +5,6 @@ a segment, the next version goes into another.
 """
 
 import asyncio
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from mopd.base.run_folder import RunFolder, atomic_folder
 from mopd.models.fast_paths import proves
+from mopd.runs.clearing import remove_version
 from mopd.runs.segments import FAST_PATH, ReplacedError, Segment
 from mopd.runs.weights import save_weights
 from mopd.v1 import sharing_pb2 as pb
@@ -61,9 +61,10 @@ class Sharer:
         def write() -> None:
             with Segment.open(segment.location).reading(weights.version) as tensors, atomic_folder(folder) as scratch:
                 save_weights({"model.safetensors": tensors}, scratch)
+                remove_version(folder)
             self._written.append(folder)
             if len(self._written) > VERSIONS_KEPT:
-                shutil.rmtree(self._written.pop(0), ignore_errors=True)
+                remove_version(self._written.pop(0))
 
         async with self._one_write:
             if folder not in self._written:

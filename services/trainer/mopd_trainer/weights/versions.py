@@ -1,6 +1,5 @@
 """The versions on the volume: whole, or as deltas with a whole one now and then."""
 
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from torch import Tensor
 from mopd.base.run_folder import RunFolder, atomic_folder, write_document
 from mopd.config import RunConfig
 from mopd.runs import deltas
+from mopd.runs.clearing import remove_version, remove_versions
 from mopd.runs.weights import Snapshot, save_weights
 
 # A replica may still be loading a version when the next is announced.
@@ -24,15 +24,16 @@ class Versions:
         self._bases: dict[int, int | None] = {}  # of each version on the volume, oldest first
         self._last: Snapshot = {}
         self._since_whole = 0
-        shutil.rmtree(self._folder.weights, ignore_errors=True)
+        remove_versions(self._folder)
 
     def write(self, incarnation: int, version: int, snapshot: Snapshot) -> tuple[int, int]:
         """Returns the bytes of tensors that it wrote, and those of the whole version."""
-        with atomic_folder(self._folder.version(incarnation, version)) as scratch:
+        with atomic_folder(folder := self._folder.version(incarnation, version)) as scratch:
             files, base = self._as_deltas(snapshot, scratch) if self._rollout.weights == "delta" else (snapshot, None)
             save_weights(files, scratch)
             if self._adapter:
                 self._adapter.save_pretrained(scratch)
+            remove_version(folder)
         self._bases[version] = base
         self._prune(incarnation)
         return _size(files), _size(snapshot)
@@ -69,7 +70,7 @@ class Versions:
         while (base := self._bases[oldest]) is not None:
             oldest = base
         for version in [version for version in self._bases if version < oldest]:
-            shutil.rmtree(self._folder.version(incarnation, version))
+            remove_version(self._folder.version(incarnation, version))
             del self._bases[version]
 
 
