@@ -37,11 +37,16 @@ _LOCATIONS = ("train", "eval", "test", "mirror", "redis_url")
 # What the configs of this process have shown to be secret: values, and the names of environment variables.
 known_values: set[str] = set()
 known_variables: set[str] = set()
+Learnt = tuple[list[str], list[str]]
 
 
-def hide(text: str) -> str:
-    """Replaces each secret of the environment and the config. The rest stays as it is, so a model may read it."""
-    return _replaced(text, _spellings())
+def hide(value: Any) -> Any:
+    """Replaces each secret in a JSON value's texts. The rest stays as it is, so a model may read it."""
+    if isinstance(value, dict):
+        return {hide(key): hide(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(hide, value))
+    return _replaced(value, _recent_spellings()) if isinstance(value, str) else value
 
 
 def redact(text: str, secrets: list[str] | None = None) -> str:
@@ -53,7 +58,7 @@ def redact(text: str, secrets: list[str] | None = None) -> str:
 
 
 def redact_line(line: str) -> str:
-    """`redact` for a busy log. It notices a new variable at once, and a changed one within a second."""
+    """`redact` for a busy log."""
     return _without_credentials(_replaced(line, _recent_spellings()))
 
 
@@ -72,6 +77,16 @@ def learn(tree: Any) -> None:
             known_variables.add(text)
         elif key.rpartition(".")[2] in _LOCATIONS:
             known_variables.update(VARIABLE.findall(text))
+
+
+def learnt() -> Learnt:
+    """For a child process that reads no config itself, which passes it to `inherit`."""
+    return list(known_values), list(known_variables)
+
+
+def inherit(values: Iterable[str], variables: Iterable[str]) -> None:
+    known_values.update(values)
+    known_variables.update(variables)
 
 
 def literal_secrets(tree: Any) -> Iterator[tuple[str, str]]:
@@ -113,6 +128,7 @@ def _spellings() -> list[str]:
 
 
 def _recent_spellings() -> list[str]:
+    """Reading the environment is slow. This notices a new variable at once, and a changed one within a second."""
     return _spellings_at((len(os.environ), len(known_values), len(known_variables), int(time.monotonic())))
 
 

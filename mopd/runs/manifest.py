@@ -1,6 +1,5 @@
 """`manifest.json`: what a run was started with."""
 
-import copy
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -157,8 +156,7 @@ def read_run(root: Path, overrides: Sequence[str] = ()) -> tuple[dict[str, Any],
     manifest = read_document(path)
     if not all(isinstance(manifest.get(key), dict) for key in ("config", "data")):
         raise InputError(f"{root} is not a run's folder: its {path.name} has no `config` and `data`")
-    # In a manifest that mopd did not write, a URL could name a variable, whose value would then be sent there.
-    relocate(tree := _public(_stored_settings(manifest)), manifest, root.resolve())
+    relocate(tree := _stored_settings(manifest), manifest, root.resolve())
     return manifest, build_config({**tree, "output": str(root.resolve())}, overrides, str(path), root.resolve())
 
 
@@ -171,7 +169,8 @@ def stored_config(manifest: Mapping[str, Any]) -> RunConfig:
 
 def _stored_settings(manifest: Mapping[str, Any]) -> dict[str, Any]:
     """Earlier releases stored no strategy for a run whose settings mopd did not choose."""
-    return {**copy.deepcopy(manifest["config"]), "strategy": manifest["config"].get("strategy") or "manual"}
+    # In a manifest that mopd did not write, a URL could name a variable, whose value would then be sent there.
+    return {**_public(manifest["config"]), "strategy": manifest["config"].get("strategy") or "manual"}
 
 
 def check_training_rows(config: RunConfig) -> None:

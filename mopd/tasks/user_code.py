@@ -19,6 +19,7 @@ from typing import Any
 
 from mopd.base.errors import RunError
 from mopd.base.locations import is_pickled, split_task
+from mopd.base.secrecy import redact
 from mopd.tasks import pickled
 from mopd.tasks.code_files import digest_code
 
@@ -148,7 +149,7 @@ def describe_failure(error: BaseException) -> TaskError:
         f for f in traceback.extract_tb(error.__traceback__) if f.filename == PICKLED_CODE or _is_users(f.filename)
     ]
     place = f" ({_home_of(frames[-1])}, line {frames[-1].lineno})" if frames else ""
-    return TaskError(f"raised {type(error).__name__}: {str(error)[:500]}{place}")
+    return TaskError(f"raised {type(error).__name__}: {redact(str(error))[:500]}{place}")
 
 
 def _home_of(frame: traceback.FrameSummary) -> str:

@@ -14,6 +14,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, BinaryIO, TextIO
 
+from mopd.base import secrecy
 from mopd.tasks import user_code
 
 # If the service is killed while this is stuck, nothing else would end it.
@@ -33,7 +34,7 @@ def serve_one_at_a_time(requests: BinaryIO, replies: TextIO) -> None:
         except (Exception, SystemExit) as error:
             reply = {"failure": str(user_code.describe_failure(error))}
         faulthandler.cancel_dump_traceback_later()
-        print(json.dumps({"number": number, **reply}), file=replies, flush=True)
+        _reply(replies, number, reply)
 
 
 async def serve_together(requests: BinaryIO, replies: TextIO) -> None:
@@ -50,7 +51,7 @@ async def serve_together(requests: BinaryIO, replies: TextIO) -> None:
             reply = {"failure": str(error), "is_late": True, "goes_on": await user_code.any_goes_on()}
         except user_code.TaskError as error:
             reply = {"failure": str(error)}
-        print(json.dumps({"number": number, **reply}), file=replies, flush=True)
+        _reply(replies, number, reply)
 
     def accept() -> None:
         for request in _read(requests):
@@ -70,7 +71,14 @@ def _read(requests: BinaryIO) -> Iterator[Request]:
 
 
 def _make(call: bytes) -> Any:
-    return pickle.loads(call)()
+    function, learnt = pickle.loads(call)
+    secrecy.inherit(*learnt)
+    return function()
+
+
+def _reply(replies: TextIO, number: int, reply: dict[str, Any]) -> None:
+    """All that the user's code says leaves through here, so no secret in it reaches a model, a sample or a log."""
+    print(json.dumps({"number": number, **{key: secrecy.hide(reply[key]) for key in reply}}), file=replies, flush=True)
 
 
 def _end() -> None:
@@ -82,6 +90,7 @@ if __name__ == "__main__":
     pipes = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # A function may print.
+    secrecy.guard_output()
     if sys.argv[1] == "together":
         asyncio.run(serve_together(*pipes))
     else:

@@ -15,6 +15,7 @@ from itertools import count
 from queue import SimpleQueue
 from typing import Any
 
+from mopd.base import secrecy
 from mopd.tasks.user_code import TaskError, TimedOutError
 
 # It is pickled, so it is a partial of a function in a module. The module is imported in the worker.
@@ -53,7 +54,7 @@ class WorkerProcess:
 
     def ask(self, call: Call, seconds: float) -> Future[Any]:
         """The caller keeps the time, and calls `give_up` if the future is not done by then."""
-        return self._line.ask(pickle.dumps(call), seconds)
+        return self._line.ask(pickle.dumps((call, secrecy.learnt())), seconds)
 
     def give_up(self, seconds: float) -> None:
         self._line.end(StuckError(f"gave no answer in {seconds:g} s, and its worker was killed"))

@@ -1,14 +1,18 @@
 """Marked secrets are in no file of a run, on no terminal, in no prompt and not in the chart. These need no cluster."""
 
 import json
+import os
+import subprocess
 
 import pytest
 import yaml
 from kube import CHART, helm_values, render, run
 
 from launch.test_submit import plan
+from launching import MOPD, read_lines
 from mopd.config.config_file import set_key
-from wire.test_secrets import HARMLESS, LITERAL, MARK
+from playing.test_tools import write_caller
+from wire.test_secrets import HARMLESS, LITERAL, MARK, guarded
 
 CODE = '''
 import logging, os, sys
@@ -32,6 +36,40 @@ def score(answer, row):
         raise OSError(f"the judge refused {KEY}")
     return len(answer) % 2
 '''
+
+
+def test_a_run_with_secrets_in_its_environment_urls_and_errors_shows_none_of_them(tmp_path):
+    secrets = {name: f"{MARK}-{name.lower()}" for name in ("SEARCH_API_KEY", "MOPD_TOKEN", "DATA_WORD")}
+    model = write_caller(tmp_path / "model")
+    (tmp_path / "own.py").write_text(CODE)
+    rows = "".join(json.dumps({"prompt": f"{number}"}) + "\n" for number in range(24)).encode()
+    with guarded(rows, secrets["DATA_WORD"], f"sig={MARK}-signature") as host:
+        url = f"http://me:{{}}@{host}/a.jsonl?sig={MARK}-signature"
+        domain = {"train": url.format(secrets["DATA_WORD"]), "eval": url.format("${DATA_WORD}").replace("a.j", "b.j")}
+        tree = {
+            "output": "run",
+            "student": {"model": model},
+            "objective": {"type": "grpo", "group_size": 4},
+            "domains": {"a": domain | {"task": "own.py:score", "tools": ["own.py:add"], "samples_per_update": 16}},
+            "sampling": {"max_tokens": 8, "max_turns": 4},
+            "evaluation": {"temperature": 1},
+            "training": {"updates": 2, "learning_rate": 1e-3},
+        }
+        (tmp_path / "run.yaml").write_text(yaml.safe_dump(tree | {"mirror": f"file://{tmp_path}/mirror"}))
+        command = [*MOPD, "run", tmp_path / "run.yaml"]
+        done = subprocess.run(command, env=os.environ | secrets, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    files = [path for name in ("run", "mirror") for path in (tmp_path / name).rglob("*") if path.is_file()]
+    assert [path for path in files if MARK.encode() in path.read_bytes()] == []
+    assert MARK not in done.stdout + done.stderr
+
+    # Each secret was on its way there. `turns` has the messages that the model read.
+    answers = read_lines(tmp_path / "run/samples/version-000002.jsonl")
+    read = " ".join(message["content"] for answer in answers for message in answer["turns"])
+    assert "found with <redacted>" in read and "401 for <redacted>" in read
+    assert any("the judge refused <redacted>" in answer.get("error", "") for answer in answers)
+    assert "sending <redacted>" in "".join(path.read_text() for path in (tmp_path / "run/logs").iterdir())
+    assert "judging with <redacted>" in done.stderr and "&lt;redacted&gt;" in (tmp_path / "run/report.html").read_text()
 
 
 def with_setting(key, value):

@@ -1,5 +1,6 @@
 """Secrets stay where they were put. tests/cluster_lane/test_marked_secrets.py searches a whole run and the chart."""
 
+import asyncio
 import base64
 import json
 import threading
@@ -13,8 +14,11 @@ from launch.test_submit import plan
 from mopd.base.errors import InputError
 from mopd.base.logs import redact
 from mopd.config.config_file import build_config
+from mopd.data import Row
 from mopd.data.files import local_copy
+from mopd.playing.referee import Referee
 from mopd.runs.manifest import read_run
+from mopd.tasks.user_code import TaskError
 from playing.test_tools import calling, chatty, play  # noqa: F401
 from support import write_rows
 from test_released import stored  # noqa: F401
@@ -47,7 +51,9 @@ def score(answer, row):
 
 class Game:
     def __init__(self, row): ...
-    def start(self): return f"Use {KEY}."
+    def start(self):
+        os.environ["LATE_KEY"] = "MARKED-by-dotenv"
+        return f"Use {KEY}, MARKED-by-dotenv or MARKED-in-config."
     def respond(self, reply): return Turn([{"role": "user", "content": f"{KEY} is refused."}], 0, {KEY: 1})
 '''
 # The chart refuses the same settings.
@@ -93,11 +99,32 @@ def guarded(content, password, query):
 @pytest.fixture
 def config(tmp_path, monkeypatch):
     monkeypatch.setenv("SEARCH_API_KEY", KEY)
+    monkeypatch.setattr("mopd.tasks.hosts._hosts", {})  # A process from an earlier test would lack the variable.
     (tmp_path / "own.py").write_text(CODE)
     domain = {"train": write_rows(tmp_path / "rows.jsonl", [{"prompt": "1", "label": "5"}]), "task": "exact"}
     domain |= {"tools": ["own.py:raises", "own.py:returns"], "max_result_characters": 600}
     tree = {"output": "run", "student": {"model": "m"}, "domains": {"a": domain}, "objective": {"type": "grpo"}}
+    tree["mirror"] = f"sftp://me:{MARK}-in-config@host/run"
     return build_config(tree | {"sampling": {"max_turns": 9}}, [], "run.yaml", tmp_path)
+
+
+def test_what_a_tool_raises_or_returns_reaches_the_model_without_secrets_even_if_it_is_cut(config, chatty):  # noqa: F811
+    calls = [("returns", 0), ("returns", 575), ("raises", 0), ("raises", 490)]
+    sample = play(config, chatty, *(calling(name, room=room) for name, room in calls), "5")
+    seen = chatty.decode(sample.response)
+    assert MARK not in seen + json.dumps([sample.turns, sample.said]) and seen.count("<tool_response>") == 4
+    assert "https://host/watch?v=1&k=<redacted>" in seen  # The rest of a result stays as it is.
+
+
+def test_what_a_reward_function_or_an_environment_says_has_no_secrets(config, tmp_path):
+    async def main():
+        await (referee := Referee(f"{tmp_path}/own.py:score", Row("a row", {"prompt": "1"}), 60)).start()
+        with pytest.raises(TaskError, match="OSError") as failure:
+            await referee.respond("5")
+        game = Referee(f"{tmp_path}/own.py:Game", Row("a row", {}), 60)
+        return f"{failure.value} {await game.start()} {await game.respond('5')}"
+
+    assert MARK not in (said := asyncio.run(main())) and "<redacted> is refused." in said
 
 
 @pytest.mark.parametrize("name", ["DB_PASS", "serp_apikey", "SECRET_KEY_BASE", "OPENAI_API_KEY_2", "GITHUB_PAT"])

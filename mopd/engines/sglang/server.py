@@ -17,6 +17,7 @@ from pydantic_core import to_json
 
 from mopd.base.errors import CrashError, InputError, RunError
 from mopd.base.logs import log
+from mopd.base.secrecy import redact
 from mopd.base.system import free_ports, kill_family
 from mopd.config import SglangEngineConfig, TimeoutsConfig
 from mopd.config.models import SGLANG_SHARE
@@ -194,9 +195,9 @@ class SglangServer:
 
     async def _watch(self, process: asyncio.subprocess.Process) -> None:
         async def forward() -> None:
-            assert process.stdout
+            assert process.stdout and self._admin_key
             async for data in process.stdout:
-                if line := data.decode(errors="replace").rstrip().replace(self._admin_key or "", "<redacted>")[:2000]:
+                if line := redact(data.decode(errors="replace").rstrip(), [self._admin_key])[:2000]:
                     self._output.append(line[:200])
                     log.info("sglang", line=line)
 

@@ -28,7 +28,7 @@ def call_isolated(name: str, function: Callable[..., T], *arguments: Any, nurser
     """Returns what `function` returns, or raises its MopdError. `name` says what the work is, such as `checks`."""
     with tempfile.TemporaryDirectory(prefix="mopd-") as scratch, ExitStack() as stack:
         request, reply = Path(scratch, "request"), Path(scratch, "reply")
-        request.write_bytes(pickle.dumps((function, arguments, secrecy.known_values, secrecy.known_variables)))
+        request.write_bytes(pickle.dumps((function, arguments, secrecy.learnt())))
         command, threads = [__name__, str(request), str(reply)], {"OMP_NUM_THREADS": str(usable_cores())}
         forked = nursery.fork(name, command, threads, {}) if nursery else None
         child = forked or stack.enter_context(_start(command))
@@ -62,9 +62,8 @@ def _serve(request: Path, reply: Path) -> NoReturn:
     silence_events()
     secrecy.guard_output()
     try:
-        function, arguments, values, variables = pickle.loads(request.read_bytes())
-        secrecy.known_values |= values
-        secrecy.known_variables |= variables
+        function, arguments, learnt = pickle.loads(request.read_bytes())
+        secrecy.inherit(*learnt)
         reply.write_bytes(pickle.dumps(function(*arguments)))
     except MopdError as error:
         reply.write_bytes(pickle.dumps(error))
