@@ -21,7 +21,7 @@ from transformers.integrations import moe
 
 from mopd.base.samples import Sample
 from mopd.config import ModelConfig, RunConfig
-from mopd.models import fast_paths, flops, hub, linear
+from mopd.models import fast_paths, flops, hub, linear, lora
 from mopd.models.model import CHUNK_LOGITS
 from mopd_trainer.learning import sharding
 from mopd_trainer.learning import student as student_module
@@ -121,6 +121,7 @@ def _as_on_a_gpu(meter: Meter, vocabulary: int, ranks: int) -> Iterator[None]:
             (hub, "load_module", load),
             (student_module.untrained, "read_untrained", lambda *_: {}),
             (student_module, "Tokenizer", lambda *_: SimpleNamespace(known=np.ones(vocabulary, bool), stop_action=())),
+            (student_module, "choose_reach", lambda *_: lora.Reach()),
             (student_module, "LARGE_TABLE", 2**62),
             (linear, "USABLE", False),
             (fast_paths, "proves", lambda _name, fast, *_: bool(fast())),

@@ -24,7 +24,15 @@ from mopd.config.choices import settings_of, with_choices
 from mopd.data import with_updates
 from mopd.models.compatibility import compare_teacher, reads_own_template
 from mopd.models.hub import check_weights, skeleton
-from mopd.models.lora import add_adapter, check_adapter, check_for_sglang, fetch_adapter, read_adapter_config, unusual
+from mopd.models.lora import (
+    add_adapter,
+    check_adapter,
+    check_for_sglang,
+    fetch_adapter,
+    read_adapter_config,
+    refuse_experts_in_sglang,
+    unusual,
+)
 from mopd.models.packing import check_split
 from mopd.models.tokenizer import Tokenizer, TooLongError
 from mopd.models.weight_files import refuse_false_tie
@@ -33,6 +41,7 @@ from mopd.runs.dividing import Divided
 from mopd.runs.manifest import pinned
 from mopd.runs.mirror import Mirror
 from mopd.runs.plan import plan_run
+from mopd.runs.reach import stored_reach
 from mopd.runs.stored_models import described
 from mopd.runs.tracking import check_trackers
 from mopd.strategy.choosing import choose_unmeasured
@@ -85,7 +94,10 @@ def check(config: RunConfig, hardware: Hardware | None = None, machine: bool = T
         if config.student.lora:
             check_for_sglang(config.student.lora.targets or () if config.rollout.engine.type == "sglang" else ())
             with torch.device("meta"):
-                add_adapter(skeleton(config.student, torch.float32), config.student.lora, config.student)
+                module = skeleton(config.student, torch.float32)
+                adapter = add_adapter(module, config.student.lora, config.student, stored_reach(config))
+            if config.rollout.engine.type == "sglang" and config.needs_rollout:
+                refuse_experts_in_sglang(adapter)
     if hardware is None:  # A trainer's pod has the run's volume.
         findings.warnings += check_disk(config)
     check_own_loss(config, len(student.known))

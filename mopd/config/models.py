@@ -165,7 +165,8 @@ class ExtrapolateConfig(Section):
 
 class TeacherConfig(Section):
     model: Text | None = None
-    """The teacher's folder or Hub id. The folder of a mopd run, or of one of its checkpoints, also works."""
+    """The teacher's folder or Hub id. The folder of a mopd run, of one of its checkpoints, or of a LoRA adapter also
+    works."""
     tokenizer: Text | None = None
     """The folder or Hub id of a tokenizer to use in place of the teacher's own."""
     revision: Text | None = None

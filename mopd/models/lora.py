@@ -2,9 +2,9 @@
 
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -12,7 +12,7 @@ from torch import nn
 
 from mopd.base.errors import InputError
 from mopd.config import LoraConfig, ModelConfig, TeacherConfig
-from mopd.models import fast_paths
+from mopd.models import fast_paths, token_rows
 from mopd.models.hub import as_declared, fetch_files, reading
 
 FILE = "adapter_model.safetensors"
@@ -25,30 +25,61 @@ LAYOUT_OPTIONS |= {"target_modules", "exclude_modules", "layers_to_transform", "
 # With those that say only how it was trained.
 PLAIN_OPTIONS = LAYOUT_OPTIONS | {"lora_dropout", "init_lora_weights", "inference_mode", "task_type"}
 PLAIN_OPTIONS |= {"base_model_name_or_path", "revision", "auto_mapping", "peft_version"}
+# transformers stacks each projection of the routed experts into one tensor. These are the Hub's names for its parts.
+EXPERT_PARTS = {"gate_up_proj": [["gate_proj", "up_proj"], ["w1", "w3"]], "down_proj": [["w2"]]}
 
 
-def add_adapter(module: Any, lora: LoraConfig, base: ModelConfig) -> Any:
+class Reach(NamedTuple):
+    """What a student's adapter may train beside linear layers."""
+
+    tokens: tuple[int, ...] = ()  # their rows of the embedding and the head
+    experts: bool = True  # the routed experts that `lora.targets` names
+
+
+def add_adapter(module: Any, lora: LoraConfig, base: ModelConfig, reach: Reach | None = None) -> Any:
     """Freezes the model and gives it a new fp32 adapter. Returns peft's description of that."""
     import peft
 
+    reach = reach or Reach()
     linear = {id(part) for part in module.get_decoder().modules() if _is_projection(part)}
     linear.discard(id(module.get_output_embeddings()))
     paths = [path for path, part in module.named_modules() if id(part) in linear]
     names = {path.rpartition(".")[2] for path in paths}
-    if unknown := sorted(set(lora.targets or ()) - names):
-        raise InputError(f"lora.targets: no layer {unknown[0]}; choose from {', '.join(sorted(names))}")
+    stacks = [path for path, p in module.named_parameters() if ".experts." in path and p.ndim == 3 and reach.experts]
+    parts = _expert_targets({path.rpartition(".")[2] for path in stacks}, set(lora.targets or ()), names)
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha,
         # Whole paths, since a vision tower may have layers of the same names.
         target_modules=[path for path in paths if path.rpartition(".")[2] in (lora.targets or names - NOT_IN_SGLANG)],
+        target_parameters=[path for path in stacks if path.rpartition(".")[2] in parts] or None,
+        # As in peft, a tensor that holds two projections has the rank of both, at the same scale.
+        rank_pattern={rf".*\.experts\.{name}": lora.rank * count for name, count in parts.items() if count > 1},
+        alpha_pattern={rf".*\.experts\.{name}": lora.alpha * count for name, count in parts.items() if count > 1},
     )
     peft.inject_adapter_in_model(config, module)
+    if reach.tokens:
+        config.trainable_token_indices = token_rows.add_rows(module, reach.tokens)
     for parameter in adapter_parameters(module).values():
         parameter.data = parameter.data.float()
     config.base_model_name_or_path, config.revision = base.model, base.revision
     return config
+
+
+def _expert_targets(stacks: Collection[str], targets: set[str], linear: set[str]) -> dict[str, int]:
+    """The experts' tensors that the targets name, each with how many projections it stands for.
+
+    Refuses a target that names neither one of those nor a linear layer.
+    """
+    spellings = [(name, parts) for name in sorted(stacks) for parts in [[name], *EXPERT_PARTS.get(name, ())]]
+    found = [(name, parts) for name, parts in spellings if targets.issuperset(parts)]
+    for target in sorted(targets.difference(linear, *(parts for _, parts in found))):
+        if whole := next((parts for _, parts in spellings if target in parts), None):
+            raise InputError(f"lora.targets: the experts' {' and '.join(whole)} are one tensor; name both")
+        choices = linear.union(*(EXPERT_PARTS[name][0] if name == "gate_up_proj" else [name] for name in stacks))
+        raise InputError(f"lora.targets: no layer {target}; choose from {', '.join(sorted(choices))}")
+    return {name: len(parts) for name, parts in found}
 
 
 def adapter_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -152,6 +183,14 @@ def refuse_activated(adapter: str, settings: Any) -> None:
 def check_for_sglang(targets: Iterable[str]) -> None:
     if refused := sorted(NOT_IN_SGLANG & {target.rpartition(".")[2] for target in targets}):
         raise InputError(f"SGLang takes no adapter on {', '.join(refused)}; leave them out, or use the torch engine")
+
+
+def refuse_experts_in_sglang(settings: Any) -> None:
+    if settings.target_parameters:
+        raise InputError(
+            "lora.targets names routed experts, whose adapters mopd does not send to SGLang; "
+            "name only the attention's layers, or use the torch engine"
+        )
 
 
 def load_adapter(module: Any, name: str, adapter: str) -> None:

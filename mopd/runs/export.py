@@ -16,7 +16,7 @@ from mopd.base.errors import InputError, RunError
 from mopd.base.ownership import replace_files
 from mopd.base.run_folder import MODEL_FILES, RunFolder, read_document, scratch_path
 from mopd.config import ModelConfig
-from mopd.models import lora
+from mopd.models import lora, token_rows
 from mopd.models.hub import is_tied, load_dequantized, load_module, skeleton
 from mopd.models.model_files import describe_weights
 from mopd.models.untrained import FILE as UNTRAINED
@@ -149,10 +149,12 @@ def _merged(checkpoint: Path, adapter: Path, trust_remote_code: bool) -> tuple[A
     (adapter / lora.ADAPTER_CONFIG).write_text(json.dumps(described, indent=2, sort_keys=True))
     for path in (checkpoint / MODEL_FILES).glob(CARD):
         shutil.copy(path, adapter)
-    save_file({lora.stored_name(name): tensor for name, tensor in tensors.items()}, adapter / lora.FILE)
     # Merged in fp32: added to bf16 weights, a small adapter would round away.
     base = ModelConfig(model=name, revision=config.revision, trust_remote_code=trust_remote_code)
     untrained = read_untrained(base, module := load_dequantized(base, torch.float32))
+    tensors = {lora.stored_name(name): tensor for name, tensor in tensors.items()}
+    tokens = token_rows.tokens_of(config.trainable_token_indices)
+    save_file(token_rows.as_peft_stores_them(module, tokens, tensors), adapter / lora.FILE)
     return lora.merge(module, adapter), untrained
 
 

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from operator import attrgetter
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,7 +28,8 @@ from mopd.engines.torch.trials import general_decoder
 from mopd.models import linear, lora, stops
 from mopd.models.hub import load_module
 from mopd.models.model import CausalModel, limit_memory, pick_device, pick_dtype
-from mopd.runs.weights import Version, load_weights
+from mopd.models.token_rows import ServedRows
+from mopd.runs.weights import Version, load_weights, open_weights
 
 T = TypeVar("T")
 Scores = tuple[Array, Array, Array]
@@ -43,6 +45,7 @@ class TorchEngine:
         self._parameters = (
             lora.adapter_parameters(model.module) if served.lora else dict(model.module.named_parameters())
         )
+        self._rows = ServedRows(model.module) if served.lora else None
         self._adapter = ""
         self.progress = 0
         # Compiled code and CUDA graphs are tied to one adapter's weights. Teachers seldom generate, so they keep no
@@ -135,7 +138,7 @@ class TorchEngine:
             return
         folder, version, _, loaded = self._loads.popleft()
         try:
-            await self._compute(lambda: load_weights(self._parameters, folder))
+            await self._compute(self._load, folder)
         except FileNotFoundError as error:
             if not loaded.done():
                 loaded.set_exception(error)
@@ -146,6 +149,16 @@ class TorchEngine:
         release_memory()
         _resolve(loaded, None)
         await self._prefill(list(self._running))
+
+    def _load(self, version: Version) -> None:
+        if not self._rows:
+            return load_weights(self._parameters, version)
+        if isinstance(version, Path):
+            version = {name: file.get_tensor(name) for name, file in open_weights(version).items()}
+        self._rows.take(tensors := dict(version))
+        # A run keeps the reach that it began with. If that leaves out the experts, their adapters stay zero.
+        trained = {name: p for name, p in self._parameters.items() if name in tensors or ".experts." not in name}
+        load_weights(trained, tensors)
 
     def _admit(self) -> list[Stream]:
         """Starts waiting requests in order, while the batch and the cache have room."""

@@ -16,10 +16,11 @@ from transformers.core_model_loading import revert_weight_conversion
 from mopd.base.errors import InputError
 from mopd.base.samples import Sample
 from mopd.config import RunConfig
-from mopd.models import hub, lora, model_files, untrained
+from mopd.models import hub, lora, model_files, token_rows, untrained
 from mopd.models.model import CausalModel, limit_memory, pick_dtype
 from mopd.models.tokenizer import Tokenizer
 from mopd.runs.export import MODEL_FILES, VALUE_HEAD
+from mopd.runs.reach import choose_reach
 from mopd.runs.weights import Snapshot
 from mopd_trainer.learning import sharding
 from mopd_trainer.learning.sequence_split import SequenceSplit
@@ -48,6 +49,7 @@ class Student:
         limit_memory(ranks.device, config.training.memory_share)
         # A frozen base needs no master copy. Trained weights do: in bf16, steps of 1e-6 round away.
         held = self.compute if config.student.lora else torch.float32
+        self._is_tied, self._reach = True, lora.Reach()  # Rank 0 learns both as it loads the model.
         if ranks.count == 1:
             self.module = self._prepare(self._load(held)).to(ranks.device)
             self._root = sharding.Root(self.module)
@@ -55,7 +57,8 @@ class Student:
                 table.sparse = True  # A micro-batch then adds its few rows to the learner's dense gradient.
         else:
             whole = self._prepare(self._load("auto")) if ranks.leads else None
-            tied = ranks.gather(whole is not None and hub.is_tied(whole))[0]
+            tied, tokens, experts = ranks.gather([self._is_tied, *self._reach])[0]
+            self._reach = lora.Reach(tuple(tokens), experts)
             self.module = self._prepare(hub.skeleton(config.student, held, tied))
             self._root = sharding.Root(self.module)
             # Which layouts loading changed, so that what is published has the checkpoint's own.
@@ -159,6 +162,8 @@ class Student:
     def _load(self, dtype: torch.dtype | str) -> Any:
         module, source = hub.load_module(self._config.student, dtype), self._config.student
         self._is_tied = hub.is_tied(module)
+        if source.lora:
+            self._reach = choose_reach(self._config, self.tokenizer, module)
         self._untrained = {} if source.lora else untrained.read_untrained(source, module)
         return module
 
@@ -166,7 +171,7 @@ class Student:
         """Leaves trainable only the adapter, or else the language model: no text reaches a vision tower."""
         student = self._config.student
         torch.manual_seed(self._config.seed)
-        self.adapter = lora.add_adapter(module, student.lora, student) if student.lora else None
+        self.adapter = lora.add_adapter(module, student.lora, student, self._reach) if student.lora else None
         if not self.adapter and hub.has_vision(module.config):
             module.requires_grad_(False)
             module.get_decoder().requires_grad_(True)
@@ -178,7 +183,8 @@ class Student:
     def _policy(self) -> dict[str, Any]:
         """The parameters that a version holds."""
         if self.adapter:
-            return lora.adapter_parameters(self.module)
+            ids = {token_rows.IDS: torch.tensor(self._reach.tokens)} if self._reach.tokens else {}
+            return {**lora.adapter_parameters(self.module), **ids}  # Ids are exact in float32 up to 16 million.
         return {name: tensor for name, tensor in self.module.named_parameters() if not name.startswith(VALUE_HEAD)}
 
     def _copy(self, tensors: dict[str, Any], dtype: torch.dtype) -> dict[str, Tensor]:

@@ -1,0 +1,64 @@
+"""What a run's adapter reaches beyond linear layers. It is chosen once, and a resumed run keeps it."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from mopd.base.errors import InputError
+from mopd.base.logs import log
+from mopd.base.run_folder import RunFolder
+from mopd.config import RunConfig
+from mopd.data import domain_rows
+from mopd.models import token_rows
+from mopd.models.lora import ADAPTER_CONFIG, Reach
+from mopd.models.tokenizer import Tokenizer
+
+
+def stored_reach(config: RunConfig) -> Reach | None:
+    """That of the run's checkpoints, if it has any."""
+    folder = RunFolder(config.output)
+    for update in reversed(folder.checkpointed_updates()):
+        with suppress(OSError, ValueError):  # A torn checkpoint is passed over when the run resumes.
+            adapter = json.loads((folder.checkpoint(update) / ADAPTER_CONFIG).read_bytes())
+            tokens = token_rows.tokens_of(adapter.get("trainable_token_indices"))
+            return Reach(tuple(tokens), experts=bool(adapter.get("target_parameters")))
+    return None
+
+
+def choose_reach(config: RunConfig, tokenizer: Tokenizer, module: Any) -> Reach:
+    """`module` is the student as it is loaded. A run that samples teaches the stop tokens."""
+    if stored := stored_reach(config):
+        return stored
+    taught = tokenizer.stop_ids if config.samples else set(_added_tokens_in_replies(config, tokenizer))
+    if not (tokens := token_rows.untrained_among(module, taught)):
+        return Reach()
+    names = ", ".join(repr(tokenizer.tokens[token]) for token in tokens)
+    if config.needs_rollout and config.rollout.engine.type == "sglang":
+        fault = (
+            f"student.lora: the student has never learnt {names}, and SGLang takes no adapter that trains a token's "
+            "own rows; set rollout.engine to torch, or train all the weights"
+        )
+        if not config.samples:
+            raise InputError(fault)
+        log.warning("token_rows_frozen", cause=fault)  # The student may well stop on another of its stop tokens.
+        return Reach()
+    log.info("token_rows_trained", tokens=names)
+    return Reach(tuple(tokens))
+
+
+def _added_tokens_in_replies(config: RunConfig, tokenizer: Tokenizer) -> Iterator[int]:
+    """Of the replies that have the same fields and spell the same added tokens, only the first is tokenised."""
+    added = (tokenizer.inner.added_tokens_decoder.keys() | tokenizer.stop_ids) & tokenizer.tokens.keys()
+    spelled = re.compile("|".join(sorted((re.escape(tokenizer.tokens[i]) for i in added), key=len, reverse=True)))
+    seen: set[frozenset[str]] = set()
+    for row in (row for name in config.trained_domains for row in domain_rows(config, name)):
+        with suppress(InputError, ValueError):  # Training drops such a row, and says so.
+            replies = [m for m in row.conversation if m["role"] == "assistant" and m.get("weight", 1)]
+            parts = [(key, str(value)) for reply in replies for key, value in reply.items() if value]
+            kind = frozenset(mark for key, text in parts for mark in (key, *spelled.findall(text)))
+            if kind not in seen:
+                ids, mask = tokenizer.encode_conversation(row.conversation)
+                seen.add(kind)
+                yield from added.intersection(ids[mask].tolist())
