@@ -16,7 +16,7 @@ from mopd.checks.lengths import Readers, check_lengths
 from mopd.checks.machine import Hardware, check_machine, plan_memory
 from mopd.checks.output import check_output
 from mopd.checks.own_loss import check_own_loss
-from mopd.checks.servers import check_servers, describe_teacher, probe_teachers
+from mopd.checks.servers import check_servers, describe_teacher, probe_teachers, refuse_writers
 from mopd.checks.teacher_prompts import TOOLS_TURN, USERS_TURN, TeacherPrompts
 from mopd.checks.templated import Frames
 from mopd.config import RunConfig
@@ -64,6 +64,7 @@ def check(config: RunConfig, hardware: Hardware | None = None, machine: bool = T
     """
     if not config.trained_domains:
         raise InputError("domains: none has `train` rows; add them, or only score a model with `mopd eval`")
+    refuse_writers(config)
     given, plan, epochs = pinned(config), plan_run(config), config.training.epochs
     data, warnings = survey_data(plan.config, plan.rows, Frames(plan.config))
     release_memory()

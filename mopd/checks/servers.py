@@ -4,14 +4,26 @@ import asyncio
 import time
 
 from mopd.base.errors import InputError, blaming
+from mopd.base.run_folder import RunFolder
 from mopd.config import OpenaiEngineConfig, RunConfig, SglangEngineConfig
 from mopd.models.compatibility import compare_tokens
 from mopd.models.tokenizer import Tokenizer
+from mopd.runs.served_models import check_served_model
+from mopd.scorers.offered_top_k import check_offered
 from mopd.v1.teacher_pb2 import DescribeResponse
 from mopd.wire.clients.teacher import TeacherClient
 
 # A server that is busy with others' requests gets this long to answer one of the probe's.
 PROBE_SECONDS = 60
+
+
+def refuse_writers(config: RunConfig) -> None:
+    """The config itself is sound, since `mopd generate` and `mopd eval` take it."""
+    for name in (name for name, teacher in config.active_teachers.items() if teacher.only_writes):
+        raise InputError(
+            f"teachers.{name}.engine.api: a server that only chats cannot score the student's responses; "
+            "write its answers with `mopd generate --teachers`, and train on those with objective.type=sft"
+        )
 
 
 def check_servers(config: RunConfig, student: DescribeResponse, patience: float) -> None:
@@ -46,8 +58,14 @@ def probe_teachers(config: RunConfig, patience: float, notes: list[str]) -> dict
             with blaming(f"teachers.{name}.engine"):
                 served = Served(teacher.source, Tokenizer.for_teacher(teacher, config.sampling))
                 engine = asyncio.run(attach(teacher.engine, served))
+            check_served_model(RunFolder(config.output), name, engine.served_model)
             contexts[name] = engine.context
             notes.append(f"teachers.{name}: the server at {teacher.engine.url} scores with {engine.served_model}")
+            if name in config.routed_teachers and config.may_name_top_k(name):
+                count = f"up to {engine.top_k_limit}" if engine.top_k_limit else "no"
+                notes.append(f"teachers.{name}: its server names {count} top-k tokens")
+                wanted = min(config.candidates, len(served.tokenizer.tokens)) if config.teacher_ranks else 0
+                check_offered(name, wanted, engine.top_k_limit)
     return contexts
 
 

@@ -134,8 +134,11 @@ class OpenaiEngineConfig(Section):
     served_model: Text | None = None
     """The name under which the server lists the teacher. By default, it is the server's only model, or else the one
     that is named as the teacher's `model`."""
-    api_key_env: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] = "OPENAI_API_KEY"
-    """The name of the environment variable that holds the server's API key. If it is unset, no key is sent."""
+    api: Literal["completions", "chat"] = "completions"
+    """The route that mopd calls. With `chat`, the teacher [only writes
+    answers](served-teachers.md#a-server-that-only-chats), and cannot score a run's responses."""
+    api_key_env: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] | None = None
+    """The name of the environment variable that holds the server's API key. By default, no key is sent."""
     max_concurrency: PositiveInt = 32
     """The maximum number of requests that each replica of the teacher has at the server at once."""
 
@@ -227,8 +230,13 @@ class TeacherConfig(Section):
 
     @property
     def scores_top_k(self) -> bool:
-        """Whether it can score tokens that the student did not sample, or name its own likeliest ones."""
+        """Whether it can score tokens that the student did not sample."""
         return self.vocabulary == "student" and self.engine.type in ("torch", "sglang")
+
+    @property
+    def only_writes(self) -> bool:
+        """Whether it writes answers, and scores nothing."""
+        return self.engine.type == "openai" and self.engine.api == "chat"
 
     @property
     def source(self) -> ModelConfig:

@@ -87,6 +87,7 @@ class RunConfig(Section):
 
     _given: "RunConfig | None" = PrivateAttr(None)
     _divisions: dict[str, Division] = PrivateAttr(default_factory=dict)
+    _is_warmup: bool = PrivateAttr(False)
 
     @property
     def given(self) -> "RunConfig":
@@ -216,6 +217,11 @@ class RunConfig(Section):
         """Whether this teacher, and any reference model of it, can score tokens that the student did not sample."""
         return all(self.teachers[entry].scores_top_k for entry in (name, self.references.get(name, name)))
 
+    def may_name_top_k(self, name: str) -> bool:
+        """Whether this teacher may name its own likeliest tokens. Only its server can say how many, if it has one."""
+        reference = self.references.get(name)
+        return self.teachers[name].vocabulary == "student" and (not reference or self.teachers[reference].scores_top_k)
+
     def scoring_temperature(self, name: str) -> float:
         """The temperature at which this teacher, and any reference model of it, scores the training samples."""
         at_one = any(self.teachers[entry].scores_at_one for entry in (name, self.references.get(name, name)))
@@ -254,7 +260,14 @@ class RunConfig(Section):
             domain_weights="none" if needs.domain_weights == "none" else "static",
         )
         domains = {name: d.model_copy(update={"task_reward_weight": None}) for name, d in self.domains.items()}
-        return self.model_copy(update={"objective": objective, "domains": domains})
+        warmup = self.model_copy(update={"objective": objective, "domains": domains})
+        warmup._is_warmup = True
+        return warmup
+
+    @property
+    def is_warmup(self) -> bool:
+        """Whether this is a run's `warmup`, so that the teachers write the responses."""
+        return self._is_warmup
 
     @property
     def is_auto(self) -> bool:
@@ -359,17 +372,18 @@ class RunConfig(Section):
     @model_validator(mode="after")
     def _teachers_score_enough(self) -> Self:
         needs = self.objective.needs
-        for name in (name for name in self.routed_teachers if not self.scores_top_k(name)):
-            why = (
-                "has its own vocabulary" if self.teachers[name].vocabulary == "own" else "is scored by an OpenAI server"
-            )
+        for name, teacher in self.routed_teachers.items():
+            if self.scores_top_k(name) or teacher.only_writes:  # The checks refuse a run with the second kind.
+                continue
+            why = "has its own vocabulary" if teacher.vocabulary == "own" else "is scored by an OpenAI server"
             limit = f"teacher {name} {why} and can score only the sampled token"
             if needs.domain_weights == "gap":
                 raise ValueError(f"objective.domain_weights: gap needs scores of the top K, but {limit}; use static")
-            if needs.ranked_by and not self.chooses_objective:
+            may_rank = self.may_name_top_k(name)
+            if needs.ranked_by and not self.chooses_objective and not (may_rank and self.teacher_ranks):
+                others = "advantage, reference_kl or forward topk_kl" if may_rank else "advantage or reference_kl"
                 raise ValueError(
-                    f"objective.type: {self.objective.type} needs scores of the top K tokens, but {limit}; "
-                    "use advantage or reference_kl"
+                    f"objective.type: {self.objective.type} needs scores of the top K tokens, but {limit}; use {others}"
                 )
         return self
 

@@ -1,9 +1,9 @@
 """The interface of an engine. Tokens go in and tokens come out."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from mopd.base.samples import Array
 from mopd.config import LoraConfig, ModelConfig
 from mopd.data import Messages
 from mopd.models.tokenizer import Tokenizer
+
+# It stands for minus infinity among a server's scores, since its exponential is 0 in float32.
+UNDERFLOW = -104.0
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,9 @@ class Request:
     # What an environment said last, if `prompt` ends with that. Only a teacher that stands in for an engine reads it.
     said: Messages | None = None
     episode: object = None  # the same in each turn of an episode, so that an engine may keep its cache between them
+    # `prompt` as messages, for a server that only chats: the episode's opening, and all that has been said since.
+    opening: str | Messages | None = None
+    turns: Sequence[dict[str, Any]] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from mopd.base.errors import InputError
+from mopd.base.run_folder import RunFolder
 from mopd.base.samples import Array, Sample
 from mopd.base.terminal import progress_bar
 from mopd.config import ModelConfig, RunConfig, TeacherEngineConfig, TorchEngineConfig
@@ -17,6 +18,8 @@ from mopd.data import Row
 from mopd.data.hints import for_teacher
 from mopd.data.marks import Marks
 from mopd.engines import Engine, Query, Served, create_engine
+from mopd.engines.openai.attached import Attached
+from mopd.engines.openai.chat import ChatEngine
 from mopd.engines.torch.engine import TorchEngine
 from mopd.evaluation import Evaluation, Split, evaluate, held_out_by_domain, ungraded
 from mopd.evaluation.loading import choose_engine, find_source, running, served_teacher, torch_engine, whole
@@ -31,6 +34,7 @@ from mopd.playing.referee import try_task
 from mopd.runs.dividing import divide_rows, scored_rows
 from mopd.runs.lineage import Lineage
 from mopd.runs.plan import planned
+from mopd.runs.served_models import check_served_model
 from mopd.runs.stored_models import described
 from mopd.tasks import TASKS
 from mopd.v1.generation_pb2 import Answer, Questions
@@ -98,10 +102,10 @@ def answer_rows(
     in_process: bool = False,
     teacher: str = "",
 ) -> dict[str, Evaluation]:
-    """`teacher` names the one that answers."""
+    """`teacher` names the one that answers. A server must then have the model that the config's run began with."""
     engine = choose_engine(config, source, adapter, in_process, teacher)
     with whole(source, engine) as source:
-        return _Answering(config, source, adapter, rows, engine).run(None)[0]
+        return _Answering(config, source, adapter, rows, engine, teacher).run(None)[0]
 
 
 @torch.inference_mode()
@@ -130,8 +134,9 @@ class _Answering:
         adapter: str | None,
         rows: Mapping[str, list[Row]],
         engine: TeacherEngineConfig,
+        teacher: str = "",
     ) -> None:
-        self._engine = engine
+        self._engine, self._teacher = engine, teacher
         self.losses: dict[str, float | None] = {}
         self._config, self._rows, self.tokenizer = config, rows, Tokenizer(source, config.sampling)
         self._served = Served(source, self.tokenizer, adapters={"model": adapter} if adapter else {})
@@ -167,6 +172,8 @@ class _Answering:
             else:
                 engine = await create_engine(settings, self._served, config.timeouts)
             async with running(engine):
+                if isinstance(engine, Attached):
+                    check_served_model(RunFolder(config.output), self._teacher, engine.served_model)
                 asking = partial(ask, Answerer(engine, self.tokenizer, config))
                 found = [
                     {
@@ -184,6 +191,8 @@ class _Answering:
                     samples = held_out_replies(self.tokenizer, name, part, context)
                     if isinstance(engine, TorchEngine):
                         self.losses[name] = _mean_loss(engine.model, samples, config.training.micro_batch_tokens)
+                    elif isinstance(engine, ChatEngine):
+                        self.losses[name] = None
                     else:
                         self.losses[name] = await _scored_loss(engine, samples, adapter)
             return found

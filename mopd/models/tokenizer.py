@@ -55,6 +55,7 @@ class Tokenizer:
         self.context: int = positions if positions > 0 else UNLIMITED
         self.chat_template = str(self._inner.chat_template or "")
         self.template = ChatTemplate(self._inner, self.name, sampling.chat_template_args)
+        self.template_args = sampling.chat_template_args
         self.response_template: dict[str, Any] | None = getattr(self._inner, "response_template", None)
         self.set_stops(sampling)
 

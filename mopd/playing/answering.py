@@ -70,7 +70,7 @@ class Answerer:
                 ids = unpack(prompt.tokens, INT) if opening is None else tokenizer.encode_prompt(opening)
                 limit = questions.max_tokens or self._sampling.max_tokens
                 first = Request(ids, limit, questions.temperature, seed, 0, self._sampling.stop, adapter, self._lane)
-                first = replace(first, top_p=questions.top_p or 1.0, top_k=questions.top_k)
+                first = replace(first, top_p=questions.top_p or 1.0, top_k=questions.top_k, opening=opening)
                 check_request(first, tokenizer, self._player.context)
                 player = replace(self._player, tools=self._toolboxes.get(questions.tools_of))
                 episode = await player.play(referee, first)

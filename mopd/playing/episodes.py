@@ -75,7 +75,7 @@ class Player:
             parts.append(_unsampled(interlude, reply))
             said.append(as_messages(turn.message))
             turns += said[-1]
-            first = replace(first, said=said[-1])
+            first = replace(first, said=said[-1], turns=tuple(turns))
         sample = _join(first.prompt, parts)
         sample.said = said
         sample.truncated, sample.failed = sample.truncated or cut, failure is not None

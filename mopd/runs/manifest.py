@@ -35,6 +35,7 @@ KEPT = (
     "baseline",
     "setbacks",
     "fast_paths",
+    "served_models",
 )
 
 SECRET = r"[\w-]*(?:key|token|secret|password)"
@@ -170,7 +171,12 @@ def stored_config(manifest: Mapping[str, Any]) -> RunConfig:
 def _stored_settings(manifest: Mapping[str, Any]) -> dict[str, Any]:
     """Earlier releases stored no strategy for a run whose settings mopd did not choose."""
     # In a manifest that mopd did not write, a URL could name a variable, whose value would then be sent there.
-    return {**_public(manifest["config"]), "strategy": manifest["config"].get("strategy") or "manual"}
+    tree = {**_public(manifest["config"]), "strategy": manifest["config"].get("strategy") or "manual"}
+    for engine in (teacher.get("engine", {}) for teacher in tree.get("teachers", {}).values()):
+        # Releases that had no `api` stored their default here, which the user never named.
+        if engine.get("type") == "openai" and "api" not in engine and engine.get("api_key_env") == "OPENAI_API_KEY":
+            engine["api_key_env"] = None
+    return tree
 
 
 def check_training_rows(config: RunConfig) -> None:

@@ -16,6 +16,7 @@ from mopd.scorers import alignment, extrapolation
 from mopd.scorers.base import Scorer
 from mopd.scorers.extrapolation import ExtrapolatingScorer
 from mopd.scorers.imitation import ImitationScorer
+from mopd.scorers.offered_top_k import TopKIfOffered, check_offered
 from mopd.scorers.one_stop import OneStopScorer
 from mopd.scorers.own_template import OwnTurnsScorer, TeacherTemplate
 from mopd.scorers.own_vocabulary import OwnVocabularyScorer, Translator
@@ -58,23 +59,32 @@ def signals(config: RunConfig) -> set[str]:
 
 def _imitates(config: RunConfig, name: str) -> bool:
     """Only a warm-up's config can ask for the top K of a teacher that has none."""
-    return config.teacher_ranks and not config.scores_top_k(name)
+    return config.teacher_ranks and not config.may_name_top_k(name)
 
 
 def _for_training(config: RunConfig, name: str, teacher: TeacherScorer) -> Scorer:
-    settings, tokenizer = config.teachers[name], teacher.tokenizer
     teacher.top_k = config.candidates if config.teacher_ranks else 0
     teacher.temperature = config.scoring_temperature(name)
     # At lag 0 a run must repeat exactly, so a sample's scores must not depend on the others in its batch.
     teacher.alone = config.training.max_lag == 0
-    imitates = _imitates(config, name)
-    scorer: Scorer = ImitationScorer(teacher, np.flatnonzero(tokenizer.known)[: teacher.top_k]) if imitates else teacher
-    if tokenizer.stop_action:
-        scorer = OneStopScorer(scorer, tokenizer.stop_action)
-    if settings.extrapolate and not imitates and (entry := config.references.get(name)):
+    if _imitates(config, name):
+        return _imitating(teacher)
+    scorer, settings = _with_one_stop(teacher, teacher.tokenizer), config.teachers[name]
+    if settings.extrapolate and (entry := config.references.get(name)):
         reference = replace(teacher, name=entry, client=TeacherClient.from_config(config, entry), top_k=0)
         scorer = ExtrapolatingScorer(scorer, reference, settings.extrapolate.factor, config.objective.needs.normalised)
-    return scorer
+    return (
+        TopKIfOffered(scorer, _imitating(teacher), teacher) if config.is_warmup and not settings.has_weights else scorer
+    )
+
+
+def _imitating(teacher: TeacherScorer) -> Scorer:
+    fillers = np.flatnonzero(teacher.tokenizer.known)[: teacher.top_k]
+    return _with_one_stop(ImitationScorer(teacher, fillers), teacher.tokenizer)
+
+
+def _with_one_stop(scorer: Scorer, tokenizer: Tokenizer) -> Scorer:
+    return OneStopScorer(scorer, tokenizer.stop_action) if tokenizer.stop_action else scorer
 
 
 async def connect_scorers(config: RunConfig, tokenizer: Tokenizer) -> dict[str, Scorer]:
@@ -84,6 +94,9 @@ async def connect_scorers(config: RunConfig, tokenizer: Tokenizer) -> dict[str, 
     for name, teacher in teachers.items():
         for warning in compare_teacher(config, name, tokenizer.describe(), teacher):
             log.warning("teacher_differs", teacher=name, cause=warning)
+    for name in config.routed_teachers if config.teacher_ranks and not config.is_warmup else ():
+        wanted = min(config.candidates, len(tokenizer.tokens))
+        check_offered(name, wanted, await clients[name].top_k_limit(config.timeouts.startup))
     for name, entry in config.references.items():
         if config.teachers[name].vocabulary == "own":
             compare_reference(name, teachers[name], teachers[entry])

@@ -33,6 +33,11 @@ class TeacherScorer:
     patience: float = 0.0  # how long to wait for the teacher to name them
     own_tokens: bool = False  # whether samples come in the teacher's tokens, so that the stop action is the teacher's
 
+    @property
+    def count(self) -> int:
+        """`top_k`, or the size of the student's vocabulary if that is less."""
+        return self.top_k and min(self.top_k, int(self.tokenizer.known.sum()))
+
     async def prompt(self, opening: str | Messages, row: Row, student_prompt: Array) -> Array:
         hint = self.hint if self.hint and (not self.hint_is_optional or find_hint(row, self.hint)) else None
         if await self.template.is_own():
@@ -40,8 +45,7 @@ class TeacherScorer:
         return self.tokenizer.encode_prompt(hinted(opening, row, hint)) if hint else student_prompt
 
     async def score(self, sample: Sample, prompt: Array) -> dict[str, Array]:
-        known = self.tokenizer.known
-        top_k = self.top_k and min(self.top_k, int(known.sum()))
+        known, top_k = self.tokenizer.known, self.count
         stops, foreign = self.tokenizer.stop_action, list[int]()
         if self.own_tokens:
             stops = tuple(sorted(theirs)) if len(theirs := await self.client.stop_ids(self.patience)) > 1 else ()

@@ -15,6 +15,7 @@ from mopd.runs.decisions import is_from_before_plans, stored_settings
 from mopd.runs.dividing import describe_rows
 from mopd.runs.manifest import add_to_manifest, public_settings
 from mopd.runs.plan import Plan, plan_run
+from mopd.runs.served_models import served_models
 from mopd.runs.stored_models import described
 from mopd.strategy import measuring, rule
 from mopd.strategy.answer_lengths import longest_answers
@@ -23,11 +24,20 @@ from mopd.strategy.answer_lengths import longest_answers
 def prepare(config: RunConfig) -> dict[str, Any]:
     """Called by the trainer. Writes any merged start, and returns what was decided. A begun run keeps its decisions."""
     folder, plan = RunFolder(config.output), plan_run(config)
+    _record_served_models(plan.config)
     with lent(config.training.device, config.training.memory_share):
         _resume(plan) if folder.has_begun() else _choose(plan)
     manifest = read_document(folder.manifest)
     others = {key: manifest[key] for key in ("rows", "baseline") if key in manifest}
     return {**manifest["choices"], "settings": stored_settings(manifest), **others}
+
+
+def _record_served_models(config: RunConfig) -> None:
+    """A teacher's service compares its server with this record each time that it starts."""
+    known = served_models(folder := RunFolder(config.output))
+    names = [name for name, teacher in config.active_teachers.items() if not (teacher.has_weights or name in known)]
+    if names:
+        add_to_manifest(folder, served_models=known | measuring.served_models(config, names))
 
 
 def _resume(plan: Plan) -> None:
@@ -71,7 +81,7 @@ def _choose(plan: Plan) -> None:
     merged_start.prepare(started := with_choices(config, settings_of(choices)))
     if measures:
         answers = measuring.compare_answers(merged_start.starting(started, trains=True))
-        choices += rule.choose_training(started, weights, answers)
+        choices += rule.choose_training(started, weights, answers, measuring.top_k_limits(config))
         measured = {"weights": asdict(weights), "answers": {name: asdict(found) for name, found in answers.items()}}
         measured["answer_tokens"] = lengths
     record = {"settings": settings_of(choices), "reasons": [choice.describe() for choice in choices]}

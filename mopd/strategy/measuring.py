@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import tempfile
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from mopd.base.errors import InputError
 from mopd.base.logs import log
 from mopd.base.order import PromptOrder, derive_seed
 from mopd.base.samples import Array, Sample
-from mopd.config import AdvantageConfig, ModelConfig, RunConfig
+from mopd.config import AdvantageConfig, ModelConfig, RunConfig, TopkKlConfig
 from mopd.data import Row, domain_rows
 from mopd.engines import Engine, Request, Served
 from mopd.engines.torch.engine import TorchEngine
@@ -56,6 +57,25 @@ async def _ask_stop_tokens(config: RunConfig, name: str) -> frozenset[int]:
     return await TeacherClient.from_config(config, name).stop_ids(config.timeouts.startup)
 
 
+def served_models(config: RunConfig, names: Iterable[str]) -> dict[str, str]:
+    """The name under which the server of each of these teachers answers."""
+
+    async def ask(name: str) -> str:
+        return (await TeacherClient.from_config(config, name).describe(config.timeouts.startup)).served_model
+
+    return {name: found for name in names if (found := asyncio.run(ask(name)))}
+
+
+def top_k_limits(config: RunConfig) -> dict[str, int]:
+    """For each teacher that cannot score the student's top K, how many tokens of its own top K it names."""
+
+    async def ask(name: str) -> int:
+        return await TeacherClient.from_config(config, name).top_k_limit(config.timeouts.startup)
+
+    limited = (name for name in config.routed_teachers if not config.scores_top_k(name))
+    return {name: asyncio.run(ask(name)) if config.may_name_top_k(name) else 0 for name in limited}
+
+
 def compare_weights(config: RunConfig) -> Weights:
     names = [name for name, teacher in config.routed_teachers.items() if teacher.model and teacher.scores_top_k]
     config = loadable(config, teachers=names)
@@ -76,26 +96,29 @@ def compare_answers(config: RunConfig) -> dict[str, Answers]:
     """The student answers on this process's device, and the teacher services score it. Empty if it does not fit."""
     gc.collect()  # A model that chose the merge's scale may still hold the GPU.
     try:
-        return asyncio.run(_compare_answers(config))
+        return asyncio.run(_compare_answers(config, top_k_limits(config)))
     except torch.OutOfMemoryError:
         log.warning("student_not_measured", cause="the model does not fit one GPU")
         return {}
 
 
-async def _compare_answers(config: RunConfig) -> dict[str, Answers]:
-    # The warm-up's scorers return the teacher's own top K.
-    ranking = config.warmup.objective.model_copy(update={"top_k": max(TOP_KS)})
+async def _compare_answers(config: RunConfig, limits: Mapping[str, int]) -> dict[str, Answers]:
     plain = {name: teacher.model_copy(update={"extrapolate": None}) for name, teacher in config.teachers.items()}
-    config = config.model_copy(update={"objective": ranking, "teachers": plain})
+    config = config.model_copy(update={"teachers": plain})
     tokenizer = Tokenizer(config.student, config.sampling)
     settings = torch_engine(config.rollout.engine).model_copy(
         update={"device": config.training.device, "memory_share": None}
     )
     engine = TorchEngine.create(settings, Served(config.student, tokenizer, frozen=True))
-    scorers, found = await connect_scorers(config, tokenizer), {}
-    if limited := [domain for domain, name in config.routes.items() if not config.scores_top_k(name)]:
-        sampled = await connect_scorers(config.model_copy(update={"objective": AdvantageConfig()}), tokenizer)
-        scorers |= {domain: sampled[domain] for domain in limited}
+    # Each teacher returns as much of its own top K as it can.
+    counts = {domain: min(max(TOP_KS), limits.get(name, max(TOP_KS))) for domain, name in config.routes.items()}
+    scorers, found = dict[str, Scorer](), {}
+    for count in set(counts.values()):
+        objective = TopkKlConfig(direction="forward", top_k=count) if count else AdvantageConfig()
+        domains = {name: config.domains[name] for name in counts if counts[name] == count}
+        scorers |= await connect_scorers(
+            config.model_copy(update={"objective": objective, "domains": domains}), tokenizer
+        )
     async with running(engine):
         for domain in config.trained_domains:
             rows = domain_rows(config, domain)

@@ -123,21 +123,32 @@ def choose_start(config: RunConfig, weights: Weights, has_held_out: bool) -> lis
     return [Choice({"student.merge": merge}, reason)]
 
 
-def choose_training(config: RunConfig, weights: Weights, answers: Mapping[str, Answers]) -> list[Choice]:
-    """`answers` were sampled from the start that was chosen. With none, the teachers count as far."""
+def choose_training(
+    config: RunConfig, weights: Weights, answers: Mapping[str, Answers], offered: Mapping[str, int] | None = None
+) -> list[Choice]:
+    """`answers` were sampled from the start that was chosen. With none, the teachers count as far.
+
+    `offered` is the size of the top K that each teacher names, of those that cannot score the student's.
+    """
     is_far = not answers or any(found.is_far for found in answers.values())
     distance = _describe_distance(answers, is_far)
     choices = []
     if is_far and (warmup := int(WARMUP_SHARE * config.training.updates)):
         reason = f"{distance} It first learns from the teachers' own answers."
         choices.append(Choice({"training.teacher_warmup": warmup}, reason))
-    goes_forward = is_far and config.objective.needs.domain_weights != "gap"
-    if limited := [name for name in config.routed_teachers if not config.scores_top_k(name)]:
+    most = {name: (offered or {}).get(name, 0) for name in config.routed_teachers if not config.scores_top_k(name)}
+    may_rank = config.chooses_objective or config.teacher_ranks
+    limited = [name for name, count in most.items() if not may_rank or count < config.warmup.candidates]
+    goes_forward = (is_far and config.objective.needs.domain_weights != "gap") or bool(most and not limited)
+    if limited:
         reason = f"Teacher {limited[0]} can score only the sampled token, which is all that this objective needs."
         choices.append(Choice({"objective.type": "advantage"}, reason))
     elif goes_forward:
         objective = {"objective.type": "topk_kl", "objective.direction": "forward"}
-        choices.append(Choice(objective, "Forward KL also teaches the tokens that a far student never tries."))
+        reason = "Forward KL also teaches the tokens that a far student never tries."
+        if not is_far:
+            reason = f"The server of teacher {next(iter(most))} names its own top K, and cannot score the student's."
+        choices.append(Choice(objective, reason))
         if config.student.merge and config.chooses_objective:
             reason = "Every token counts equally, which favours the long answers that a merge most often gets wrong."
             choices.append(Choice({"objective.reduction": "token"}, reason))
@@ -149,7 +160,9 @@ def choose_training(config: RunConfig, weights: Weights, answers: Mapping[str, A
         choices.append(Choice({"objective.type": kind}, f"{distance} Reverse KL on its own answers is enough."))
     by_teacher = goes_forward if config.chooses_objective else config.teacher_ranks
     if answers and (is_far or (not limited and (config.chooses_objective or config.candidates))):
-        choices.append(_choose_top_k(config, answers, by_teacher))
+        choices.append(
+            _choose_top_k(config, answers, by_teacher, min(filter(None, most.values()), default=limits.CANDIDATES))
+        )
     moved = max(weights.moved.values()) if set(weights.descended) == config.routed_teachers.keys() else None
     start = rates.Start(is_far, bool(config.student.merge), moved)
     is_forward = by_teacher and not limited
@@ -183,10 +196,10 @@ def _describe_distance(answers: Mapping[str, Answers], is_far: bool) -> str:
     )
 
 
-def _choose_top_k(config: RunConfig, answers: Mapping[str, Answers], by_teacher: bool) -> Choice:
+def _choose_top_k(config: RunConfig, answers: Mapping[str, Answers], by_teacher: bool, most: int) -> Choice:
     each = [found.teacher_coverage if by_teacher else found.student_coverage for found in answers.values()]
     coverage = dict(zip(TOP_KS, map(min, zip(*each, strict=True)), strict=True))
-    allowed = [k for k in TOP_KS if k * config.longest_reply <= limits.CANDIDATE_SCORES]
+    allowed = [k for k in TOP_KS if k <= most and k * config.longest_reply <= limits.CANDIDATE_SCORES]
     top_k = next((k for k in allowed if coverage[k] >= ENOUGH_COVERAGE), max(allowed, default=TOP_KS[0]))
     whose = "teacher's" if by_teacher else "student's"
     reason = f"These tokens hold {coverage[top_k]:.1%} of the {whose} probability, in the domain where they hold least."

@@ -433,9 +433,14 @@ class DescribeResponse(_message.Message):
     CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     FAST_PATHS_FIELD_NUMBER: _builtins.int
     TEMPLATE_TOKENS_FIELD_NUMBER: _builtins.int
+    SERVED_MODEL_FIELD_NUMBER: _builtins.int
+    TOP_K_LIMIT_FIELD_NUMBER: _builtins.int
     context: _builtins.int
     """The longest sequence, in tokens."""
     chat_template: _builtins.str
+    served_model: _builtins.str
+    """For a teacher at an OpenAI-compatible server: the name under which that answers, and the highest `top_k` it takes."""
+    top_k_limit: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
         """The token of each id that the model can score."""
@@ -459,11 +464,15 @@ class DescribeResponse(_message.Message):
         chat_template: _builtins.str = ...,
         fast_paths: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         template_tokens: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        served_model: _builtins.str = ...,
+        top_k_limit: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_top_k_limit", b"_top_k_limit", "top_k_limit", b"top_k_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "context", b"context", "fast_paths", b"fast_paths", "stop_ids", b"stop_ids", "template_tokens", b"template_tokens", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_k_limit", b"_top_k_limit", "chat_template", b"chat_template", "context", b"context", "fast_paths", b"fast_paths", "served_model", b"served_model", "stop_ids", b"stop_ids", "template_tokens", b"template_tokens", "tokens", b"tokens", "top_k_limit", b"top_k_limit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__top_k_limit: _TypeAlias = _typing.Literal["top_k_limit"]  # noqa: Y015
+    _WhichOneofArgType__top_k_limit: _TypeAlias = _typing.Literal["_top_k_limit", b"_top_k_limit"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__top_k_limit) -> _WhichOneofReturnType__top_k_limit | None: ...
 
 Global___DescribeResponse: _TypeAlias = DescribeResponse  # noqa: Y015

@@ -253,7 +253,8 @@ def test_a_served_teacher_gets_no_gpu_and_is_the_only_pod_with_its_key(variable,
     assert {"name": variable or "OPENAI_API_KEY", "valueFrom": secret} in service["env"]
     assert [name for name, other in pods(documents).items() if "api-key" in str(other)] == ["mopd-teacher-maths-2"]
     assert parse(documents, tmp_path).teachers == build_config(tree, ["output=run"], "the test", tmp_path).teachers
-    assert parse(documents, tmp_path, service).teachers["Maths_2"].engine.url == engine["url"]
+    used = parse(documents, tmp_path, service).teachers["Maths_2"].engine
+    assert (used.url, used.api_key_env) == (engine["url"], variable or "OPENAI_API_KEY")
 
 
 def test_neither_the_network_policy_nor_the_mesh_stands_between_a_teacher_and_its_server():

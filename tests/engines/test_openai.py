@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import shutil
 import time
 from contextlib import asynccontextmanager
 from email.utils import formatdate
@@ -16,43 +15,23 @@ from launching import read_lines
 from mopd.base.errors import InputError, RunError
 from mopd.checks.check import Hardware, check
 from mopd.checks.planning.gpus import assign_gpus
-from mopd.config import ModelConfig, OpenaiEngineConfig, TimeoutsConfig, TorchEngineConfig
-from mopd.engines import Query, Request, Served, create_engine
+from mopd.config import OpenaiEngineConfig, TimeoutsConfig, TorchEngineConfig
+from mopd.engines import Query, Request, create_engine
 from mopd.engines.openai import engine as openai_engine
 from mopd.engines.openai import server as openai_server
 from mopd.evaluation.generating import Job, generate
 from mopd.evaluation.offline import score_model
 from mopd.runs.identity import compare_runs
-from mopd.runs.manifest import describe_run
+from mopd.runs.manifest import describe_run, stored_config
 from mopd.v1.buffer_pb2 import Lease
 from mopd.wire.clients.teacher import NonFiniteScoresError, RetryPolicy, TeacherClient, TeacherError
 from mopd_rollout.warmup import WarmupSampler
-from openai_stand_in import SEVEN, serving, table, true_scores
+from openai_stand_in import SEVEN, table, true_scores
 from rig import rig, running, teacher_service
-from support import EOS, WORDS, free_port, ids, load_tokenizer, make_config, scored_sample
+from support import EOS, WORDS, free_port, ids, make_config, scored_sample
 
 KEY = "a-key-of-the-test"
 QUERY = Query(ids(5), ids(6, 1), np.zeros((6, 0), np.int32))
-
-
-@pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    monkeypatch.setattr(openai_server, "BACKOFF", RetryPolicy(backoff_seconds=0.001))
-
-
-@pytest.fixture
-def server():
-    with serving() as stand_in:
-        yield stand_in
-
-
-@pytest.fixture(scope="module")
-def served(models, tmp_path_factory):
-    """A tokenizer and a config, in a folder that has no weights."""
-    folder = tmp_path_factory.mktemp("served") / "model"
-    shutil.copytree(models["left"], folder, ignore=shutil.ignore_patterns("*.safetensors"))
-    return Served(ModelConfig(model=str(folder)), load_tokenizer(str(folder)))
 
 
 @asynccontextmanager
@@ -103,7 +82,7 @@ UNUSABLE = {
     "null for 10 of": scores_become(lambda scores: [float("nan")] * len(scores)),
     "3.5, which cannot be a log-probability": scores_become(lambda scores: [None] + [3.5] * (len(scores) - 1)),
     "read 8 tokens where 11 were sent": lambda choice, reply: reply["usage"].update(prompt_tokens=8),
-    "read other tokens": lambda choice, reply: choice["prompt_token_ids"].reverse(),
+    "read other tokens": lambda choice, reply: choice["logprobs"]["tokens"].reverse(),
     r"not the OpenAI API's \(choices": lambda choice, reply: reply.update(choices=[]),
     r"not the OpenAI API's \(the body": lambda choice, reply: web.Response(text=json.dumps(reply)[:50]),
 }
@@ -204,12 +183,13 @@ def test_what_the_server_cannot_do_is_refused_before_it_is_asked(server, served)
     [
         None,
         lambda choice, reply: choice["token_ids"].pop(0),
+        lambda choice, reply: choice["prompt_token_ids"].reverse() or choice.update(token_ids=[9, EOS]),
         lambda choice, reply: choice.update(token_ids=[100, EOS]),
         lambda choice, reply: (choice.update(token_ids=[], finish_reason="abort"), reply.pop("usage")),
         lambda choice, reply: (choice.update(token_ids=[SEVEN], finish_reason="abort"), reply.pop("usage")),
         without_extras,
     ],
-    ids=["whole", "short", "unknown id", "empty", "aborted", "only text"],
+    ids=["whole", "short", "other prompt", "unknown id", "empty", "aborted", "only text"],
 )
 def test_an_answer_arrives_whole(server, served, fault):
     answer = call(server, served, lambda engine: engine.generate(Request(ids(3), 8, 0.0)), [fault])
@@ -227,6 +207,12 @@ def test_an_answer_comes_in_pieces_and_ends_at_its_limit_or_a_stop_string(server
         ([SEVEN], False),
     ]
     assert {request["max_tokens"] for request in server.requests} == {1}
+
+
+def test_an_answer_takes_no_setting_from_the_server_and_any_number_of_stop_strings(server, served):
+    answer = call(server, served, lambda engine: engine.generate(Request(ids(3), 8, stop=(*"abcd", "7"))))
+    assert (answer.tokens.tolist(), answer.truncated) == ([SEVEN], False)
+    assert (server.requests[0]["presence_penalty"], server.requests[0]["frequency_penalty"]) == (0, 0)
 
 
 def as_logits(choice, reply):
@@ -292,6 +278,24 @@ def test_the_key_is_sent_and_never_shown(server, served, monkeypatch):
         call(server, served, score, api_key_env="TEAM")
 
 
+def test_a_key_that_the_config_does_not_name_is_not_sent(server, served, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    call(server, served, score)
+    assert server.keys == {None}
+    server.key = KEY
+    with pytest.raises(InputError, match=r"401.*name that in engine\.api_key_env"):
+        call(server, served, score)
+    call(server, served, score, api_key_env="OPENAI_API_KEY")
+
+
+def test_the_default_that_an_earlier_release_stored_names_no_key(models, tmp_path):
+    named = "teachers.left.engine.api_key_env=OPENAI_API_KEY"
+    manifest = describe_run(configure(tmp_path, models, "http://host/v1", models["left"], named))
+    assert stored_config(manifest).teachers["left"].engine.api_key_env == "OPENAI_API_KEY"
+    manifest["config"]["teachers"]["left"]["engine"].pop("api", None)
+    assert stored_config(manifest).teachers["left"].engine.api_key_env is None
+
+
 def configure(folder, models, url, model, *overrides):
     teacher = f"teachers.left={{model: {model}, engine: {{type: openai, url: '{url}'}}}}"
     return make_config(folder, models, teacher, "domains.b.teacher=left", "objective.type=advantage", *overrides)
@@ -307,7 +311,7 @@ def test_through_the_teacher_service_a_fault_is_an_error_and_never_a_score(serve
             assert (await client.describe(60)).context == 192
             for fault, kind, cause in [
                 (UNUSABLE["null for 1 of"], TeacherError, "failed 3 attempts: .*returned null"),
-                (status(401), TeacherError, "refused sample 1: INVALID_ARGUMENT.*OPENAI_API_KEY"),
+                (status(401), TeacherError, "refused sample 1: INVALID_ARGUMENT.*engine.api_key_env"),
                 (scores_become(lambda scores: [-9999] * len(scores)), NonFiniteScoresError, "not finite"),
             ]:
                 server.lasting_fault = fault

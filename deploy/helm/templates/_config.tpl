@@ -59,6 +59,11 @@
 {{- merge $timeouts (dict "reconnect" $timeouts.startup) | toJson -}}
 {{- end -}}
 
+{{/* Takes a served teacher's POD. The variable that gets its `apiKeySecret`. */}}
+{{- define "mopd.apiKeyVariable" -}}
+{{ .config.engine.api_key_env | default "OPENAI_API_KEY" }}
+{{- end -}}
+
 {{/* Takes (list $ POD). A service's command line: the config, overrides and ports. */}}
 {{- define "mopd.serviceArguments" -}}
 {{- $ := first . -}}
@@ -77,6 +82,9 @@
   {{- /* Each pod has its own server at this URL. mopd refuses a config in which several replicas share one. */ -}}
   {{- $_ := set $overrides (print $pod.section ".engine.url") "http://127.0.0.1:30000" -}}
   {{- $_ := set $overrides (print $pod.section ".replicas") 1 -}}
+{{- end -}}
+{{- if and $pod.openai $pod.apiKeySecret -}}
+  {{- $_ := set $overrides (print $pod.section ".engine.api_key_env") (include "mopd.apiKeyVariable" $pod) -}}
 {{- end -}}
 {{- $arguments := list "/etc/mopd/config.yaml" -}}
 {{- range $key, $value := $overrides }}{{ $arguments = append $arguments (print $key "=" (toJson $value)) }}{{ end -}}

@@ -72,7 +72,7 @@ volumeMounts:
 - {name: MOPD_SGLANG_NCCL_FILE, value: {{ . }}}
 {{- end }}
 {{- if and $pod.openai $pod.apiKeySecret }}
-- name: {{ $pod.config.engine.api_key_env | default "OPENAI_API_KEY" | quote }}
+- name: {{ include "mopd.apiKeyVariable" $pod | quote }}
   valueFrom: {secretKeyRef: {name: {{ quote $pod.apiKeySecret }}, key: api-key}}
 {{- end }}
 {{- if $pod.sglang }}

@@ -1,9 +1,11 @@
 """Finds a server's model, and tests that it returns unscaled log-probabilities of a prompt in our tokens."""
 
+import re
 from collections.abc import Awaitable, Callable, Iterator
 
 import numpy as np
 
+from mopd.base import limits
 from mopd.base.errors import InputError
 from mopd.base.samples import Array
 from mopd.engines.openai.replies import ROUNDING, Card, Choice, Logprobs, Models
@@ -21,16 +23,24 @@ OTHER_TEMPERATURE = 0.25
 NOISE = 0.1
 
 
-async def find_model(server: OpenaiServer, served_model: str | None, model: str) -> Card:
-    """The model that `served_model` names. Without that key, it is `model`, or else the server's only one."""
+async def list_models(server: OpenaiServer) -> dict[str, Card] | None:
+    """By name. It is None if the server lacks the route, which a gateway may not pass on."""
     try:
-        cards = {card.id: card for card in (await server.call("/models", None, Models.read)).data}
+        return {card.id: card for card in (await server.call("/models", None, Models.read)).data}
     except RefusedError as error:
         if error.status not in (404, 405):
             raise
-        return Card(id=served_model or model)  # A gateway may not pass this route on.
+        return None
+
+
+async def find_model(server: OpenaiServer, served_model: str | None, model: str) -> Card:
+    """The model that `served_model` names. Without that key, it is `model`, or else the server's only one."""
+    try:
+        cards = await list_models(server)
     except UnusableError as error:
         raise InputError(f"{error}. engine.url is the API's base, which usually ends in /v1") from error
+    if cards is None:
+        return Card(id=served_model or model)
     if (name := served_model or (next(iter(cards)) if len(cards) == 1 else model)) not in cards:
         # SGLang would answer to any name, with the model that it has.
         known = ", ".join(list(cards)[:10]) or "none"
@@ -60,6 +70,21 @@ async def probe(echo: Echo, url: str, tokenizer: Tokenizer, context: int) -> Non
             f"the server at {url} scales a prompt's log-probabilities by the sampling settings; "
             "it must return the model's own (in vLLM, use the V1 engine and --logprobs-mode raw_logprobs)"
         )
+
+
+async def find_top_k_limit(names_top: Callable[[list[int], int], Awaitable[bool]], tokenizer: Tokenizer) -> int:
+    """How many of its likeliest tokens the server names at a position of a prompt. It is 0 if it names none.
+
+    vLLM gives its --max-logprobs only in the error for a request that asks for more.
+    """
+    ids, count = sorted(tokenizer.tokens)[:2], min(limits.CANDIDATES, len(tokenizer.tokens))
+    while count:
+        try:
+            return count if await names_top(ids, count) else 0
+        except (RefusedError, UnusableError) as error:
+            allowed = re.search(r"max allowed: (\d+)", str(error))
+            count = int(allowed[1]) if allowed and int(allowed[1]) < count else 0
+    return 0
 
 
 def _prompts(tokenizer: Tokenizer, length: int) -> Iterator[list[int]]:

@@ -1,18 +1,21 @@
 """Reads the replies of an OpenAI-compatible server, and refuses any that do not fit the request."""
 
 from collections.abc import Sequence
-from typing import Annotated, Self
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from mopd.base.samples import Array
+from mopd.engines.base import UNDERFLOW
 from mopd.engines.openai.server import UnusableError
 
 # vLLM writes this for a log-probability of minus infinity, which JSON lacks.
 MINUS_INFINITY = -9999.0
 # Rounding can put the log-probability of a certain token just above 0.
 ROUNDING = 1e-3
+ID = "token_id:"
 
 
 class Reply(BaseModel):
@@ -29,16 +32,26 @@ class Reply(BaseModel):
 class Card(BaseModel):
     id: str
     max_model_len: int | None = None
+    root: str | None = None  # the folder or Hub id that vLLM loaded
 
 
 class Models(Reply):
     data: list[Card]
 
 
+class Named(Reply):
+    model: str | None = None
+
+
 class Logprobs(BaseModel):
     tokens: list[str | None] | None = None
     token_logprobs: list[float | None] | None = None
     top_logprobs: list[dict[str, float | None] | None] | None = None
+
+
+@dataclass(slots=True)
+class Scored:  # A long sample has 100,000 of them, and these are quicker to make than models.
+    logprob: float
 
 
 class Choice(BaseModel):
@@ -48,6 +61,8 @@ class Choice(BaseModel):
     # vLLM and SGLang add these two when they are asked for `return_token_ids`.
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
+    # vLLM's: for each token of the prompt but the first, that token and the likeliest ones at its position, by id.
+    prompt_logprobs: list[dict[int, Scored] | None] | None = None
 
 
 class Usage(BaseModel):
@@ -55,7 +70,7 @@ class Usage(BaseModel):
     completion_tokens: int | None = None
 
 
-class Completion(Reply):
+class Completion(Named):
     choices: Annotated[list[Choice], Field(min_length=1, max_length=1)]
     usage: Usage | None = None
 
@@ -72,16 +87,67 @@ class Completion(Reply):
 
     def echoed(self, prompt: Sequence[int]) -> Array:
         """[len(prompt) - 1]: the log-probability of each token of the prompt but the first, which has none."""
-        found = (self.choice(prompt).logprobs or Logprobs()).token_logprobs or []
+        found = (logprobs := self.choice(prompt).logprobs or Logprobs()).token_logprobs or []
         # The scores of the prompt are followed by that of the one token which the server must be asked to write.
         written = 0 if self.usage and self.usage.completion_tokens == 0 else 1
         if len(found) != len(prompt) + written:
             raise UnusableError(
                 f"returned {len(found)} log-probabilities for {len(prompt)} tokens of prompt and {written} of answer"
             )
+        # vLLM names the tokens by their ids if it is asked to, and SGLang does not.
+        names = (logprobs.tokens or [])[: len(prompt)]
+        if any(name and name.startswith(ID) and name != f"{ID}{i}" for name, i in zip(names, prompt, strict=False)):
+            raise UnusableError("read other tokens than those that were sent")
         scores = np.array(found[1 : len(prompt)], np.float32)  # A null becomes NaN.
         if missing := int(np.isnan(scores).sum()):
             raise UnusableError(f"returned null for {missing} of the prompt's {len(scores)} log-probabilities")
         if (scores > ROUNDING).any():
             raise UnusableError(f"returned a score of {scores.max():.3g}, which cannot be a log-probability")
         return np.where(scores <= MINUS_INFINITY, np.float32(-np.inf), scores)
+
+    def top(self, prompt: Sequence[int], start: int, count: int) -> tuple[Array, Array]:
+        """The log-probabilities and the ids of the likeliest tokens, each [len(prompt) - start, count]."""
+        scores, ids = (np.zeros((len(prompt) - start, count), dtype) for dtype in (np.float32, np.int32))
+        if not count:
+            return scores, ids
+        if len(rows := self.choice(prompt).prompt_logprobs or []) != len(prompt):
+            raise UnusableError(f"returned top-k tokens at {len(rows)} positions for {len(prompt)} tokens of prompt")
+        for place, (token, row) in enumerate(zip(prompt[start:], rows[start:], strict=True)):
+            if not row or token not in row or len(row) < count:
+                raise UnusableError(f"did not return its top {count} beside token {start + place} of the prompt")
+            values = np.array([entry.logprob for entry in row.values()])
+            if not (values <= ROUNDING).all():
+                raise UnusableError(f"returned a top-k score of {values.max():.3g}, which cannot be a log-probability")
+            best = np.argsort(-values, kind="stable")[:count]
+            scores[place], ids[place] = np.maximum(values[best], UNDERFLOW), np.array(list(row))[best]
+        return scores, ids
+
+
+class Message(BaseModel):
+    content: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    reasoning: str | None = None  # vLLM's name
+    reasoning_content: str | None = None  # SGLang's
+
+    @property
+    def thought(self) -> str | None:
+        return self.reasoning or self.reasoning_content
+
+
+class ChatChoice(BaseModel):
+    message: Message
+    finish_reason: str | None = None
+
+    @property
+    def is_finished(self) -> bool:
+        """It is not if a limit or a content filter cut it off."""
+        return self.finish_reason in ("stop", "tool_calls")
+
+
+class ChatCompletion(Named):
+    choices: Annotated[list[ChatChoice], Field(min_length=1, max_length=1)]
+
+    def choice(self) -> ChatChoice:
+        if (reason := self.choices[0].finish_reason) in (None, "abort", "error"):
+            raise UnusableError(f"did not finish its answer (its finish_reason is {reason or 'null'})")
+        return self.choices[0]

@@ -44,7 +44,7 @@ class OpenaiServer:
         self.url = config.url.rstrip("/")
         self.calls = self.replies = 0  # the calls that are under way, and the replies that have come
         self._config, self._timeouts = config, timeouts
-        self._key = os.environ.get(config.api_key_env, "").strip()
+        self._key = os.environ.get(config.api_key_env, "").strip() if config.api_key_env else ""
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"engine.api_key_env: ${config.api_key_env} holds a character that no API key has")
         self._slots = asyncio.Semaphore(config.max_concurrency)
@@ -105,7 +105,7 @@ class OpenaiServer:
                 ) as reply:
                     content = await reply.read()
             except aiohttp.ClientError as error:
-                raise _AwayError(f"did not answer {route}: {self._shown(str(error))}") from None
+                raise _AwayError(f"did not answer {route}: {self.shown(str(error))}") from None
             except TimeoutError:
                 raise RunError(
                     f"waited {self._timeouts.engine:g} s (timeouts.engine) for {route} of the server at {self.url}"
@@ -116,21 +116,23 @@ class OpenaiServer:
             return content
 
     def _failure(self, route: str, reply: aiohttp.ClientResponse, content: bytes) -> Exception:
-        said = f"answered {route} with {reply.status}: {self._shown(content.decode(errors='replace'))}"
+        said = f"answered {route} with {reply.status}: {self.shown(content.decode(errors='replace'))}"
         if reply.status in (408, 429) or reply.status >= 500:
             if wait := retry_after(reply.headers.get("Retry-After", "")):
                 self._not_before = max(self._not_before, time.monotonic() + wait)
                 return _BusyError(f"{said}, and asked for a pause of {wait:.0f} s")
             return _BusyError(said) if reply.status == 429 else _AwayError(said)
         if reply.status in (401, 403):
-            said += f". Put its API key in ${self._config.api_key_env} (engine.api_key_env)"
+            name = self._config.api_key_env
+            place = f"${name} (engine.api_key_env)" if name else "a variable, and name that in engine.api_key_env"
+            said += f". Put its API key in {place}"
         elif reply.status in (404, 405) or reply.status < 400:
             said += ". engine.url is the API's base, which usually ends in /v1"
         refusal = RefusedError(f"the server at {self.url} {said}")
         refusal.status = reply.status
         return refusal
 
-    def _shown(self, text: str) -> str:
+    def shown(self, text: str) -> str:
         """A server may quote the key that it was sent."""
         return " ".join(redact(text, [self._key] if self._key else []).split())[:300]
 

@@ -14,7 +14,7 @@ from mopd.base.errors import InputError, RunError
 from mopd.base.run_folder import whole_files
 from mopd.base.samples import Array
 from mopd.config import SglangEngineConfig, TimeoutsConfig
-from mopd.engines.base import Generation, Query, Request, Served, check_query, check_request
+from mopd.engines.base import UNDERFLOW, Generation, Query, Request, Served, check_query, check_request
 from mopd.engines.sglang import replies
 from mopd.engines.sglang.server import RefusedError, SglangServer
 from mopd.engines.torch.stream import Stream
@@ -27,8 +27,6 @@ UNION_SCORES = 2**18
 # The most tokens that the server is given to score at once. Others wait here, where no call's deadline runs.
 SCORING_TOKENS = 2**18
 MAX_EMPTY_ABORTS = 8
-# The server takes the log of float32 probabilities, which is -inf below this.
-UNDERFLOW = -104.0
 
 
 class SglangEngine:

@@ -13,6 +13,7 @@ import grpc
 import numpy as np
 import prometheus_client
 
+from mopd.base import limits
 from mopd.base.errors import RunError
 from mopd.base.logs import log, sample_fields
 from mopd.base.samples import Array, Sample
@@ -94,6 +95,11 @@ class TeacherClient:
     async def stop_ids(self, patience: float) -> frozenset[int]:
         """The ids on which the teacher ends a turn."""
         return frozenset((await self.description(patience)).stop_ids)
+
+    async def top_k_limit(self, patience: float) -> int:
+        """How many of its likeliest tokens the teacher can name at a position."""
+        teacher = await self.description(patience)
+        return teacher.top_k_limit if teacher.HasField("top_k_limit") else limits.CANDIDATES
 
     async def solve(self, questions: generation_pb2.Questions, patience: float) -> list[generation_pb2.Answer]:
         request = teacher_pb2.SolveRequest(questions=questions, teacher=self.name)

@@ -13,15 +13,18 @@ import prometheus_client
 from mopd.base import limits
 from mopd.base.errors import InputError, RunError
 from mopd.base.logs import log, sample_fields
+from mopd.base.run_folder import RunFolder
 from mopd.config import RunConfig
 from mopd.data import Row
 from mopd.data.messages import read_messages
 from mopd.engines import Engine, Query, Served, create_engine
+from mopd.engines.openai.attached import Attached, OtherModelError
 from mopd.models import fast_paths, lora
 from mopd.models.lora import fetch_adapter
 from mopd.models.spelling import Speller
 from mopd.models.tokenizer import Tokenizer
 from mopd.playing.answering import Answerer
+from mopd.runs.served_models import check_served_model
 from mopd.runs.stored_models import loadable
 from mopd.runs.watching import TeacherWatch
 from mopd.v1 import teacher_pb2 as pb
@@ -40,6 +43,8 @@ class TeacherService:
         self._tokenizer, self._description = served.tokenizer, served.tokenizer.describe()
         self._description.context = engine.context
         self._description.fast_paths.update(fast_paths.verdicts)
+        if isinstance(engine, Attached):
+            self._description.served_model, self._description.top_k_limit = engine.served_model, engine.top_k_limit
         self._scored = 0
 
     @cached_property
@@ -169,11 +174,22 @@ async def serve(config: RunConfig, names: Sequence[str], host: Host) -> None:
     for group in groups:
         served = Served(first.source, tokenizer, adapters={n: adapters[n] for n in group if adapters}, frozen=True)
         engines.append(engine := await create_engine(first.engine, served, config.timeouts))
+        if isinstance(engine, Attached):
+            await _check_served(engine, RunFolder(config.output), group)
         services |= dict.fromkeys(group, TeacherService(engine, served, Answerer(engine, tokenizer, config)))
     service = services[names[0]] if len(groups) == 1 else Bases(services)
     host.status = service.status
     await host.serve("TeacherService", add_TeacherServiceServicer_to_server, service)
     await together([watch.run(), *(engine.run() for engine in engines)])
+
+
+async def _check_served(engine: Attached, folder: RunFolder, names: Iterable[str]) -> None:
+    try:
+        for name in names:
+            check_served_model(folder, name, engine.served_model, is_service=True)
+    except BaseException:
+        await engine.close()
+        raise
 
 
 async def _no_such_teacher(context: Context, teacher: str, names: Iterable[str]) -> NoReturn:
@@ -183,4 +199,4 @@ async def _no_such_teacher(context: Context, teacher: str, names: Iterable[str])
 async def _refuse(context: Context, error: Exception) -> NoReturn:
     """A RunError means that the engine's server is unreachable, so the caller may retry."""
     code = grpc.StatusCode.UNAVAILABLE if isinstance(error, RunError) else grpc.StatusCode.INVALID_ARGUMENT
-    await context.abort(code, str(error))
+    await context.abort(grpc.StatusCode.FAILED_PRECONDITION if isinstance(error, OtherModelError) else code, str(error))

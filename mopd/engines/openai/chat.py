@@ -1,0 +1,101 @@
+"""The engine for a server that only chats. It writes answers, and the tokenizer only counts and carries their text."""
+
+import json
+import unicodedata
+from typing import Any
+
+import numpy as np
+
+from mopd.base.errors import InputError
+from mopd.base.samples import Array
+from mopd.data.messages import GIVEN, Chat, Messages, read_messages
+from mopd.data.row import as_messages
+from mopd.engines.base import Generation, Query, Request, check_request
+from mopd.engines.openai.attached import Attached
+from mopd.engines.openai.replies import ChatChoice, ChatCompletion, Message
+from mopd.engines.openai.server import RefusedError, UnusableError
+
+NO_SCORES = "a server with `api: chat` only writes answers, and gives no scores"
+# Enough for the probe, since a reply that is cut off shows as much as a whole one.
+PROBE_TOKENS = 16
+OUR_FIELDS = (GIVEN, "weight", "error")  # of a message
+
+
+class ChatEngine(Attached):
+    async def generate(self, request: Request) -> Generation:
+        """Its log-probabilities are NaN."""
+        check_request(request, self._tokenizer, self.context)
+        if request.candidates:
+            raise ValueError(NO_SCORES)
+        opening = as_messages(request.opening or [])
+        chat = Chat.like(opening, [*opening, *request.turns])
+        if not chat or chat.untemplated or chat[-1]["role"] == "assistant":
+            raise ValueError("a server with `api: chat` answers a user's message, and cannot continue a text")
+        options = {
+            "max_tokens": min(request.max_tokens, self.context - len(request.prompt)),
+            "temperature": request.temperature,
+            "top_p": request.top_p,
+        }
+        # OpenAI's own API refuses a key that it does not know, so these are sent only if they are set.
+        extras = {"tools": chat.tools, "top_k": request.top_k, "chat_template_kwargs": self._tokenizer.template_args}
+        choice = await self._chat(chat, options | {key: value for key, value in extras.items() if value})
+        tokens, truncated = self._written(chat, choice, request.stop)
+        unknown, versions = np.full(len(tokens), np.nan, np.float32), np.zeros(len(tokens), np.int32)
+        return Generation(np.array(tokens, np.int32), unknown, versions, None, None, truncated)
+
+    async def score(self, query: Query) -> tuple[Array, Array]:
+        raise ValueError(NO_SCORES)
+
+    async def rank(self, query: Query) -> tuple[Array, Array, Array]:
+        raise ValueError(NO_SCORES)
+
+    async def _probe(self) -> None:
+        try:
+            await self._chat(as_messages("Hello."), {"max_tokens": PROBE_TOKENS})
+        except (RefusedError, UnusableError) as error:
+            raise InputError(str(error)) from error
+
+    async def _chat(self, messages: Messages, options: dict[str, Any]) -> ChatChoice:
+        body = {"messages": list(map(_for_server, messages)), **options}
+        return await self._ask("/chat/completions", body, ChatCompletion, ChatCompletion.choice)
+
+    def _written(self, chat: Chat, choice: ChatChoice, stops: tuple[str, ...]) -> tuple[list[int], bool]:
+        """The reply's tokens, and whether it was cut off.
+
+        Stop strings are applied here, since a server would leave the string out of the text and not say which it was.
+        """
+        message, text = choice.message, choice.message.content or ""
+        ends = [text.index(stop) + len(stop) for stop in stops if stop in text]
+        text, truncated = text[: min(ends, default=None)], not (ends or choice.is_finished)
+        if not truncated and (message.tool_calls or message.thought):
+            return self._as_templated(chat, message, text), False
+        tokens = self._speller.encode(text.encode())
+        if _letters(self._tokenizer.decode(tokens, with_stop=True)) != _letters(text):
+            raise ValueError(
+                f"{self._tokenizer.name} cannot spell the server's answer {self._server.shown(text)[:80]!r}; "
+                "give the teacher a `tokenizer` that can"
+            )
+        return tokens if truncated and tokens else [*tokens, self._speller.end_of_turn], truncated
+
+    def _as_templated(self, chat: Chat, message: Message, text: str) -> list[int]:
+        """A server takes the reasoning and the tool calls out of what the model wrote. The template puts them back."""
+        reply = {"role": "assistant", "content": text, "tool_calls": message.tool_calls}
+        replies = read_messages("the server's reply", [reply | {"reasoning_content": message.thought}])
+        ids, mask = self._tokenizer.encode_conversation(Chat.like(chat, [*chat, *replies]))
+        return list(ids[np.flatnonzero(~mask)[-1] + 1 :].tolist())
+
+
+def _for_server(message: dict[str, Any]) -> dict[str, Any]:
+    sent = {key: value for key, value in message.items() if key not in OUR_FIELDS}
+    if calls := message.get("tool_calls"):
+        texts = (json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls)
+        sent["tool_calls"] = [
+            {**call, "function": {**call["function"], "arguments": text}}
+            for call, text in zip(calls, texts, strict=True)
+        ]
+    return sent
+
+
+def _letters(text: str) -> str:
+    """A tokenizer may normalise characters and spaces, which does not change an answer."""
+    return "".join(unicodedata.normalize("NFKC", text).split())
