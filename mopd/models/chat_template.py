@@ -145,7 +145,7 @@ class ChatTemplate:
             try:
                 return self._run(given, options)
             except TypeError:  # DeepSeek's templates add a call's arguments to a string.
-                return self._run(list(map(_with_text_arguments, given)), options)
+                return self._run(list(map(with_text_arguments, given)), options)
         except WorkError:
             raise
         except _REFUSALS as error:
@@ -298,7 +298,7 @@ def _lost(marked: Messages, text: str) -> list[tuple[int, str]]:
     return [(int(marker[1]), marker[2]) for marker in given if marker[0] not in present and marker[2] != "g"]
 
 
-def _with_text_arguments(message: dict[str, Any]) -> dict[str, Any]:
+def with_text_arguments(message: dict[str, Any]) -> dict[str, Any]:
     calls = [
         {
             **call,

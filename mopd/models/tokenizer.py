@@ -23,9 +23,11 @@ from mopd.models.frame import Frame
 from mopd.models.hub import load_generation_config, load_model_config, reading
 from mopd.models.reply_masks import Placed, ReplyMasks
 from mopd.models.seams import decode_onward, encode_onward
+from mopd.tasks.answers import THINK
 from mopd.v1.teacher_pb2 import DescribeResponse
 
 UNLIMITED = 2**31 - 1
+OPENING = 16  # So many tokens at the end of a prompt hold any `<think>` there, and the spaces after it.
 
 
 class TooLongError(ValueError):
@@ -219,6 +221,9 @@ class Tokenizer:
         if goes_on and self.tokens.get(first := int(ids[0]), "").startswith("\u2581"):
             return decode_onward(self._inner, [first]).removesuffix(self._inner.decode([first])) + text
         return text
+
+    def opens_reasoning(self, prompt: Array) -> bool:
+        return self.decode(prompt[-OPENING:], with_stop=True).rstrip().endswith(THINK)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """The text of each token, including stop tokens. A character that spans several tokens goes to the last one."""

@@ -18,7 +18,6 @@ from mopd.tasks.answers import END_THINK, THINK, as_graded
 from mopd.tasks.user_code import TaskError
 
 LONG_REPLY = 1024  # tokens
-OPENING = 16  # So many tokens at the end of a prompt hold any `<think>` there, and the spaces after it.
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ class Player:
 
     def _is_reasoning(self, history: Array, row: Row, is_first: bool) -> bool:
         """Whether a reply begins within `<think>`, which the template or the assistant's opening words have written."""
-        if self.tokenizer.decode(history[-OPENING:], with_stop=True).rstrip().endswith(THINK):
+        if self.tokenizer.opens_reasoning(history):
             return True
         last = as_messages(row.prompt)[-1]
         return is_first and last["role"] == "assistant" and THINK in last["content"].rpartition(END_THINK)[2]

@@ -61,10 +61,19 @@ def test_the_server_gets_the_rows_messages_and_its_answers_are_written_as_it_wro
     assert server.requests[1:] == [{"model": "served", "messages": prompt, **settings}] * 5
 
 
-def test_reasoning_that_the_server_sets_apart_is_put_back_as_the_template_has_it(server, tokenizers, tmp_path):
-    config = configure(tmp_path, server, tokenizers["thinking"])
-    (row,), _ = written(config, server, {"content": "5", "reasoning": "Add them."})
-    assert row["completion"].endswith("Add them.\n</think>\n\n5") and row["reward"] == 1
+@pytest.mark.parametrize(
+    ("template", "message", "completion"),
+    [
+        ("thinking", {"content": "\n\n5", "reasoning": "Add them.\n"}, "Add them.\n</think>\n\n5"),
+        ("thinking", {"content": "Add them.</think>5"}, "Add them.</think>5"),
+        ("thinking", {"content": "5"}, "\n</think>\n\n5"),
+        ("calling", {"content": "5", "reasoning_content": "Add them."}, "5"),
+    ],
+    ids=["set apart", "left in", "withheld", "no place for it"],
+)
+def test_reasoning_is_written_as_the_template_has_it(server, tokenizers, tmp_path, template, message, completion):
+    (row,), _ = written(configure(tmp_path, server, tokenizers[template]), server, message)
+    assert row["completion"].endswith(completion) and row["reward"] == 1
 
 
 def test_the_server_calls_tools_and_gets_their_results(server, tokenizers, tmp_path):

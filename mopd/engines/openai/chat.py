@@ -1,6 +1,5 @@
 """The engine for a server that only chats. It writes answers, and the tokenizer only counts and carries their text."""
 
-import json
 import unicodedata
 from typing import Any
 
@@ -8,12 +7,14 @@ import numpy as np
 
 from mopd.base.errors import InputError
 from mopd.base.samples import Array
-from mopd.data.messages import GIVEN, Chat, Messages, read_messages
+from mopd.data.messages import GIVEN, REASONING, Chat, Messages, read_messages
 from mopd.data.row import as_messages
 from mopd.engines.base import Generation, Query, Request, check_request
 from mopd.engines.openai.attached import Attached
-from mopd.engines.openai.replies import ChatChoice, ChatCompletion, Message
+from mopd.engines.openai.replies import ChatChoice, ChatCompletion
 from mopd.engines.openai.server import RefusedError, UnusableError
+from mopd.models.chat_template import with_text_arguments
+from mopd.tasks.answers import END_THINK
 
 NO_SCORES = "a server with `api: chat` only writes answers, and gives no scores"
 # Enough for the probe, since a reply that is cut off shows as much as a whole one.
@@ -39,7 +40,7 @@ class ChatEngine(Attached):
         # OpenAI's own API refuses a key that it does not know, so these are sent only if they are set.
         extras = {"tools": chat.tools, "top_k": request.top_k, "chat_template_kwargs": self._tokenizer.template_args}
         choice = await self._chat(chat, options | {key: value for key, value in extras.items() if value})
-        tokens, truncated = self._written(chat, choice, request.stop)
+        tokens, truncated = self._written(request, chat, choice)
         unknown, versions = np.full(len(tokens), np.nan, np.float32), np.zeros(len(tokens), np.int32)
         return Generation(np.array(tokens, np.int32), unknown, versions, None, None, truncated)
 
@@ -59,16 +60,21 @@ class ChatEngine(Attached):
         body = {"messages": list(map(_for_server, messages)), **options}
         return await self._ask("/chat/completions", body, ChatCompletion, ChatCompletion.choice)
 
-    def _written(self, chat: Chat, choice: ChatChoice, stops: tuple[str, ...]) -> tuple[list[int], bool]:
+    def _written(self, request: Request, chat: Chat, choice: ChatChoice) -> tuple[list[int], bool]:
         """The reply's tokens, and whether it was cut off.
 
         Stop strings are applied here, since a server would leave the string out of the text and not say which it was.
         """
         message, text = choice.message, choice.message.content or ""
-        ends = [text.index(stop) + len(stop) for stop in stops if stop in text]
+        ends = [text.index(stop) + len(stop) for stop in request.stop if stop in text]
         text, truncated = text[: min(ends, default=None)], not (ends or choice.is_finished)
-        if not truncated and (message.tool_calls or message.thought):
-            return self._as_templated(chat, message, text), False
+        has_place = any(word in self._tokenizer.chat_template for word in (END_THINK, *REASONING))
+        thought = (message.thought or "").strip() if has_place else ""
+        # A server may withhold its reasoning. The answer must still close any that the template has opened.
+        is_open = self._tokenizer.opens_reasoning(request.prompt) and END_THINK not in text
+        if not truncated and (message.tool_calls or thought or is_open):
+            reply = {"content": text.lstrip(), "tool_calls": message.tool_calls, "reasoning_content": thought}
+            return self._as_templated(chat, reply), False
         tokens = self._speller.encode(text.encode())
         if _letters(self._tokenizer.decode(tokens, with_stop=True)) != _letters(text):
             raise ValueError(
@@ -77,23 +83,15 @@ class ChatEngine(Attached):
             )
         return tokens if truncated and tokens else [*tokens, self._speller.end_of_turn], truncated
 
-    def _as_templated(self, chat: Chat, message: Message, text: str) -> list[int]:
+    def _as_templated(self, chat: Chat, reply: dict[str, Any]) -> list[int]:
         """A server takes the reasoning and the tool calls out of what the model wrote. The template puts them back."""
-        reply = {"role": "assistant", "content": text, "tool_calls": message.tool_calls}
-        replies = read_messages("the server's reply", [reply | {"reasoning_content": message.thought}])
+        replies = read_messages("the server's reply", [{"role": "assistant", **reply}])
         ids, mask = self._tokenizer.encode_conversation(Chat.like(chat, [*chat, *replies]))
         return list(ids[np.flatnonzero(~mask)[-1] + 1 :].tolist())
 
 
 def _for_server(message: dict[str, Any]) -> dict[str, Any]:
-    sent = {key: value for key, value in message.items() if key not in OUR_FIELDS}
-    if calls := message.get("tool_calls"):
-        texts = (json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls)
-        sent["tool_calls"] = [
-            {**call, "function": {**call["function"], "arguments": text}}
-            for call, text in zip(calls, texts, strict=True)
-        ]
-    return sent
+    return with_text_arguments({key: value for key, value in message.items() if key not in OUR_FIELDS})
 
 
 def _letters(text: str) -> str:
