@@ -78,23 +78,16 @@ def test_a_service_that_keeps_dying_ends_the_run_with_its_name_and_its_log(tmp_p
     assert bool(list(run.output.glob("checkpoints/update-*"))) or service == "trainer-0"
 
 
-def test_a_replica_that_hangs_without_stopping_is_restarted(tmp_path, models):
-    (tmp_path / "reward.py").write_text(
-        "import ctypes, pathlib\n"
-        f"HANG = pathlib.Path({str(tmp_path / 'hang')!r})\n"
-        "def reward(response, row):\n"
-        "    if HANG.exists():\n"
-        "        HANG.unlink()\n"
-        "        ctypes.PyDLL(None).sleep(1000)  # It keeps the interpreter's lock.\n"
-        "    return len(response) % 2\n"
+def test_a_replica_that_hangs_without_stopping_is_restarted(tmp_path, models, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import ctypes, signal\n"
+        "signal.signal(signal.SIGUSR2, lambda *_: ctypes.PyDLL(None).sleep(1000))  # It keeps the interpreter's lock.\n"
     )
-    settings = ["objective.type=ppo", f"domains.a.task={tmp_path}/reward.py:reward", "timeouts.watchdog=6", *ENDLESS]
-    with launched(write_config(tmp_path, models), *settings) as run:
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    with launched(write_config(tmp_path, models), "timeouts.watchdog=6", *ENDLESS) as run:
         run.wait_for_update(1)
         time.sleep(8)  # until it has answered a health check
-        (tmp_path / "hang").touch()
-        while (tmp_path / "hang").exists():
-            time.sleep(0.05)
+        run.signal_service("rollout-0", signal.SIGUSR2)
         run.wait_for_update(len(read_lines(run.output / "metrics.jsonl")) + 5)
         run.process.terminate()
         status, errors = run.finish()

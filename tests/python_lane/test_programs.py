@@ -173,7 +173,7 @@ signal_when("stuck", signal.SIGINT)
 for task, overrides in [
     (stuck, {"grading.own_functions": "process"}),
     (lambda response, row: row["missing"], {}),
-    (lambda response, row: os._exit(3), {"domains.a.try_task": False, "restarts": 0}),
+    (lambda response, row: os.kill(os.getppid(), signal.SIGKILL), {"domains.a.try_task": False, "restarts": 0}),
 ]:
     try:
         mopd.train(config, {"domains.a.task": task, **overrides})
@@ -187,7 +187,7 @@ for task, overrides in [
     assert (
         refused.startswith("False True domains.a.task: ") and "raised KeyError: 'missing' (<lambda>, line " in refused
     )
-    assert failed == "True False rollout-0 exited with status 3"
+    assert failed == "True False rollout-0 was killed by SIGKILL"
     assert mopd.open_run("run").summary["status"] == "failed"
 
 
