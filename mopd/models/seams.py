@@ -9,7 +9,8 @@ def encode_onward(tokenizer: Any, encode: Callable[[str], list[int]], text: str)
     for lead in ("", "\n", ".", "0", tokenizer.eos_token or ""):
         before, whole = encode(lead), encode(lead + text)
         ids = whole[len(before) :]
-        if whole[: len(before)] == before and _indent(decode_onward(tokenizer, ids)) == _indent(text):
+        # A lead and a word may be one unknown word together, which leaves no ids.
+        if ids and whole[: len(before)] == before and _indent(decode_onward(tokenizer, ids)) == _indent(text):
             return ids
     return encode(text)  # Its ids do not record spaces.
 
