@@ -29,9 +29,10 @@ else:
 """
 
 
-def write(path: Path, count: int) -> None:
+def write(path: Path, count: int, parts: int) -> None:
     """Graph colouring rows, the longer and slower puzzle. Repeats are too far apart to help compression."""
     rows = puzzle_sets.rows("graph12-train")
+    rows = [row | {"part": str(index % parts)} for index, row in enumerate(rows)] if parts > 1 else rows
     if path.suffix == ".parquet":
         table = pyarrow.concat_tables([pyarrow.Table.from_pylist(rows)] * -(-count // len(rows)))
         pyarrow.parquet.write_table(table[:count], path, use_dictionary=False)
@@ -49,12 +50,13 @@ def write(path: Path, count: int) -> None:
         file.write(after)
 
 
-def write_config(folder: Path, data: Path) -> Path:
+def write_config(folder: Path, data: Path, parts: int) -> Path:
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
     from support import write_model
 
     model = {"model": write_model(folder / "model", max_position_embeddings=4096)}
-    domains = {"a": {"train": str(data), "task": "graph_color"}}
+    domain = {"train": str(data), "task": "graph_color"}
+    domains = {f"d{n}": domain | {"filter": {"part": n}} for n in range(parts)} if parts > 1 else {"a": domain}
     config = {"output": "run", "student": model, "teachers": {"a": model}, "domains": domains}
     (folder / "run.yaml").write_text(json.dumps(config))
     return folder / "run.yaml"
@@ -71,11 +73,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("formats", nargs="*", default=FORMATS)
     parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--domains", type=int, default=1, help="among which a filter divides the file")
     args = parser.parse_args()
     for kind in args.formats:
         with tempfile.TemporaryDirectory() as folder:
-            write(data := Path(folder, f"rows.{kind}"), args.rows)
-            opening, checking = measure("open", data), measure("check", write_config(Path(folder), data))
+            write(data := Path(folder, f"rows.{kind}"), args.rows, args.domains)
+            opening, checking = measure("open", data), measure("check", write_config(Path(folder), data, args.domains))
             size = data.stat().st_size / 2**20
             print(f"{args.rows:,} rows, {kind}, {size:.0f} MiB: open {opening}; mopd check {checking}", flush=True)
 

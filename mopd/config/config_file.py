@@ -121,10 +121,10 @@ class _Loader(yaml.SafeLoader):
     def __init__(self, text: bytes | str, origin: str) -> None:
         super().__init__(text)
         self._origin, self._values, self._characters = origin, 0, 0
-        self._sizes: dict[yaml.Node | None, tuple[int, int]] = {}
+        self._sizes: dict[yaml.Node, tuple[int, int]] = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
-        event, values, characters = self.peek_event(), self._values, self._characters  # type: ignore[no-untyped-call]
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+        event, values, characters = self.peek_event(), self._values, self._characters
         node = super().compose_node(parent, index)
         if not isinstance(event, yaml.AliasEvent):
             self._values += 1

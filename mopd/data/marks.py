@@ -3,7 +3,8 @@
 import hashlib
 import json
 from array import array
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,12 +22,7 @@ class Marks:
 
     @classmethod
     def of(cls, rows: Iterable[Row]) -> "Marks":
-        prompts, places = array("Q"), array("q")
-        for row in rows:
-            prompts.append(prompt_hash(row))
-            # Two URLs may differ only in their queries, which `where` leaves out.
-            places.append(hash(prompts[-1] if row.where.startswith("http") else row.where))
-        return cls(np.asarray(prompts), np.asarray(places))
+        return Marker(rows).marks()
 
     @classmethod
     def joined(cls, parts: Iterable["Marks"]) -> "Marks":
@@ -43,6 +39,29 @@ class Marks:
         """For each row, whether it is one of the others."""
         found: np.ndarray = np.isin(self.prompts, others.prompts) | np.isin(self.places, others.places)
         return found
+
+
+class Marker:
+    """Marks rows as they go by, so that a pass that is made for another purpose need not be made again."""
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self._rows = rows
+        self._marks: Marks | None = None
+
+    def __iter__(self) -> Iterator[Row]:
+        prompts, places = array("Q"), array("q")
+        for row in self._rows:
+            prompts.append(prompt_hash(row))
+            # Two URLs may differ only in their queries, which `where` leaves out.
+            places.append(hash(prompts[-1] if row.where.startswith("http") else row.where))
+            yield row
+        self._marks = Marks(np.asarray(prompts), np.asarray(places))
+
+    def marks(self) -> Marks:
+        if self._marks is None:
+            deque(self, maxlen=0)
+        assert self._marks is not None
+        return self._marks
 
 
 def prompt_hash(row: Row, seed: int = 0) -> int:

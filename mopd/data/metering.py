@@ -70,7 +70,7 @@ def metered(sandbox: SandboxedEnvironment, source: str) -> jinja2.Template:
                 _foresee(method.__name__, method.__self__, [*args, *(kwargs[k] for k in kwargs if k[0] != "_")])
         return _made(call(context, function, *args, **kwargs))
 
-    sandbox.call = metered_call  # type: ignore[method-assign, assignment]
+    sandbox.call = metered_call  # type: ignore[method-assign]
     tree = _Instrument().visit(sandbox.parse(source)).set_environment(sandbox)
     # Jinja tries constant expressions as it compiles. With no meter they fail, and so are left for each rendering.
     return Context().run(sandbox.from_string, tree)

@@ -1,6 +1,6 @@
 """Sends each row of a mixed file to the teacher that it names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import cache
 from itertools import islice
 
@@ -14,7 +14,7 @@ TEACHER_FIELDS = ("metadata.opd_teacher", "teacher_id")
 FIRST_ROWS = 1024  # in which such a field is looked for
 
 
-def choose_filters(config: RunConfig, rows: Mapping[str, Sequence[Row]]) -> dict[str, Choice]:
+def choose_filters(config: RunConfig, rows: Mapping[str, Iterable[Row]]) -> dict[str, Choice]:
     """Takes each trained domain's rows, and returns the filters that domains need. No row is left without a domain."""
     if not config.distils:
         return {}
@@ -55,12 +55,12 @@ def choose_filters(config: RunConfig, rows: Mapping[str, Sequence[Row]]) -> dict
     return choices
 
 
-def _teacher_field(rows: Sequence[Row]) -> str | None:
+def _teacher_field(rows: Iterable[Row]) -> str | None:
     first = list(islice(rows, FIRST_ROWS))
     return next((field for field in TEACHER_FIELDS if any(_named(row, field) is not None for row in first)), None)
 
 
-def _first_rows(rows: Sequence[Row], field: str) -> dict[str | None, Row]:
+def _first_rows(rows: Iterable[Row], field: str) -> dict[str | None, Row]:
     """The first row that names each teacher, and under None the first that names none."""
     found: dict[str | None, Row] = {}
     for row in rows:

@@ -43,7 +43,7 @@ def _compile(chat_template: str) -> Any:
     return (_compile_metered if METER.get(None) else _compile_plain)(chat_template)
 
 
-chat_template_utils._compile_jinja_template = _compile  # type: ignore[assignment]
+chat_template_utils._compile_jinja_template = _compile
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
@@ -17,7 +18,7 @@ from mopd.config.division import Division
 from mopd.data import Row, stored_rows
 from mopd.data.files import digest
 from mopd.data.holdout import divide, hold_out
-from mopd.data.marks import Marks, prompt_hashes
+from mopd.data.marks import Marker, Marks, prompt_hashes
 from mopd.data.routing import choose_filters
 from mopd.runs.decisions import is_from_before_plans, stored_divisions
 from mopd.runs.lineage import Lineage
@@ -56,16 +57,22 @@ def divide_rows(config: RunConfig, holds_out: bool = True) -> Divided:
     rows = _read(config, config.domains)
     if "rows" in manifest and manifest["rows"]["of"] == _digest_inputs(config):
         return _divided(config, rows, stored_divisions(manifest))
-    filters = choose_filters(config, {name: rows[name, "train"] for name in config.trained_domains})
+    may_hold_out = [name for name in config.domains if holds_out and not manifest and config.may_hold_out(name)]
+    is_scored = bool(may_hold_out) or any(domain.has("eval") or domain.test for domain in config.domains.values())
+    # Finding the teachers that rows name takes a pass, which also marks the rows if no other domain shares them.
+    sources, markers = Counter(domain.train for domain in config.domains.values()), dict[tuple[str, str], Marker]()
+    for name, domain in config.trained_domains.items():
+        markers |= {(name, "train"): Marker(rows[name, "train"])} if is_scored and sources[domain.train] == 1 else {}
+    filters = choose_filters(config, {n: markers.get((n, "train"), rows[n, "train"]) for n in config.trained_domains})
     config = with_choices(config, settings_of(choices := list(filters.values())))
     rows |= _read(config, filters)
-    may_hold_out = [name for name in config.domains if holds_out and not manifest and config.may_hold_out(name)]
-    if not (may_hold_out or any(domain.has("eval") or domain.test for domain in config.domains.values())):
+    if not is_scored:
         return _divided(config, rows, dict.fromkeys(config.domains, Division()), choices)
     marks = {}
     for (name, split), part in rows.items():
         with blaming(f"domains.{name}.{split}"):
-            marks[name, split] = Marks.of(part)
+            is_marked = (name, split) in markers and name not in filters
+            marks[name, split] = markers[name, split].marks() if is_marked else Marks.of(part)
     choices += [_choose_size(name, marks[name, "train"]) for name in may_hold_out]
     config, lineage = with_choices(config, settings_of(choices)), Lineage(config)
     # A run from before plans has its held-out rows already, and has trained on whatever its other domains held out.

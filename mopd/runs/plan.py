@@ -37,7 +37,7 @@ def plan_run(config: RunConfig, divide: Callable[[RunConfig], Divided] = divide_
     divided = divide(pinned(config.decided(config.given, {})))
     config, rows, warnings = divided.config, divided.rows, list(divided.warnings)
     labels, limits = {}, []
-    if names := [name for name in config.domains if _is_graded_by_label(config, name)]:
+    if names := [name for name in config.domains if _needs_labels(config, name)]:
         student = described(config).student
         with blaming("student"):
             tokenizer = Tokenizer(student, config.sampling)
@@ -60,9 +60,11 @@ def planned(config: RunConfig, divide: Callable[[RunConfig], Divided] = divide_r
     return config if config.divisions else plan_run(config, divide).config
 
 
-def _is_graded_by_label(config: RunConfig, name: str) -> bool:
+def _needs_labels(config: RunConfig, name: str) -> bool:
+    """Finding the longest label takes a pass over the rows, so it is done only to choose or to check a limit."""
     task = config.domains[name].task or ""
-    return task in TEXT_LABELS or bool(split_task(task))
+    is_graded = task in TEXT_LABELS or bool(split_task(task))
+    return task == "exact" or (is_graded and is_open(config, f"domains.{name}.max_tokens"))
 
 
 def _check_given_limit(

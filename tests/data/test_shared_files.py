@@ -6,7 +6,9 @@ import pytest
 
 from data.test_data_files import configure, write
 from mopd.base.errors import InputError
+from mopd.checks.check import check
 from mopd.data import domain_rows, files
+from mopd.data.shaping import Shaper
 from mopd.runs.dividing import divide_rows
 
 ROWS = [{"prompt": str(n), "q": f"q{n}", "kind": "abcd"[n % 4], "level": str(n % 3)} for n in range(400)]
@@ -69,3 +71,13 @@ def test_rows_that_name_their_teachers_are_read_once_before_the_filters_are_chos
         map(set, "abcd")
     )
     assert reads.call_count == 2
+
+
+@pytest.mark.parametrize(("limit", "passes"), [([], 3), (["sampling.max_tokens=9"], 2)])
+def test_the_check_goes_over_the_rows_no_more_often_than_it_must(tmp_path, models, monkeypatch, limit, passes):
+    """One pass divides them, one checks them, and one finds the longest label if that decides the limit."""
+    path = write(tmp_path / "a.jsonl", [{"prompt": str(n), "label": "1", "teacher_id": "a"} for n in range(8000)])
+    monkeypatch.setattr(Shaper, "row", lambda *given, shape=Shaper.row: (shaped.append(1), shape(*given))[1])
+    shaped, model = [], models["student"]
+    check(configure(tmp_path, f"student.model={model}", f"teachers.a.model={model}", *limit, train=path, task="math"))
+    assert round(len(shaped) / 8000) == passes
