@@ -86,12 +86,17 @@ def test_testing_a_run_runs_the_code_that_its_manifest_names_only_if_it_is_trust
     domain = manifest["config"]["domains"]["a"]
     domain |= {"task": f"{stored}/theirs.py:score", "test": domain["eval"]}
     manifest["data"]["domains.a.test"] = manifest["data"]["domains.a.eval"]
+    other = manifest["config"]["domains"]["b"]
+    other["tools"] = [domain["task"]]
     (stored / "run/manifest.json").write_text(json.dumps(manifest))
+    command("export", stored / "run", stored / "again")
     command("report", stored / "run")
     command("verify", stored / "run")
     command(*(comparing := ["compare", stored / "run", "--out", stored / "comparison.html"]))
     with pytest.raises(InputError, match=r"domains\.a\.task.*--trust-runs"):
         command(*comparing, "--split", "test")
     assert not their_code.exists()
+    del other["tools"]
+    (stored / "run/manifest.json").write_text(json.dumps(manifest))
     command(*comparing, "--split", "test", "--trust-runs")
     assert their_code.exists()
