@@ -4,6 +4,7 @@ ROW_CHARACTERS = 10**8  # of a data file's line, row or cell, once it is decompr
 CONFIG_VALUES = 200_000  # keys and values, with every alias written out
 CONFIG_CHARACTERS = 2**22  # of those keys and values, and the bytes of their file
 TEMPLATE_SECONDS = 2  # of CPU time, for one rendering
+MESSAGE_SECONDS = 0.01  # more for each message of a conversation, since some templates compare every pair
 TEMPLATE_CHARACTERS = 2**25  # that one rendering writes, and of any value that it makes
 TEMPLATE_DIGITS = 4300  # of a number that it computes; Python prints no more
 SPARE_BYTES = 2**24  # of disk beside a checkpoint: for the tokenizer, and the logs and summary that explain a failure

@@ -32,8 +32,11 @@ class WorkError(ValueError):
 class Meter:
     """Counts the work of the templates that are rendered in its block."""
 
+    def __init__(self, messages: int = 0) -> None:
+        self._seconds = limits.TEMPLATE_SECONDS + messages * limits.MESSAGE_SECONDS
+
     def __enter__(self) -> None:
-        self._started, self._deadline = time.thread_time(), time.monotonic() + limits.TEMPLATE_SECONDS
+        self._started, self._deadline = time.thread_time(), time.monotonic() + self._seconds
         self.written, self._token = 0, METER.set(self)
 
     def __exit__(self, *_: object) -> None:
@@ -41,8 +44,10 @@ class Meter:
 
     def tick(self) -> None:
         # The thread's own clock is the slower to read, and cannot be ahead of the other.
-        if time.monotonic() > self._deadline and time.thread_time() - self._started > limits.TEMPLATE_SECONDS:
-            raise WorkError(f"runs past the limit of {limits.TEMPLATE_SECONDS} seconds for one row; shorten its loops")
+        if time.monotonic() > self._deadline and time.thread_time() - self._started > self._seconds:
+            raise WorkError(
+                f"runs past the limit of {round(self._seconds, 1):g} seconds for one row; shorten its loops"
+            )
 
 
 METER: ContextVar[Meter] = ContextVar("meter")
@@ -162,9 +167,18 @@ def _foresee(name: str, value: Any, arguments: Sequence[Any]) -> None:
     _allow(meter.written)
 
 
+class _Measured(list[Any]):
+    """Templates build a list by adding one item at a time, and to measure it each time would take quadratic time."""
+
+    _size: int
+
+
 def _add(left: Any, right: Any) -> Any:
-    _allow(_size(left) + _size(right))
-    return left + right
+    _allow(size := _size(left) + _size(right))
+    if isinstance(total := left + right, list):
+        total = _Measured(total)
+        total._size = size
+    return total
 
 
 def _multiply(left: Any, right: Any) -> Any:
@@ -198,6 +212,8 @@ def _size(value: Any, text_counts: bool = True) -> int:
         return str.__len__(value) * text_counts  # A cell that encodes a list has that list's `len`.
     if not isinstance(value, _CONTAINERS):
         return 1
+    if text_counts and isinstance(value, _Measured):
+        return value._size
     METER.get().tick()
     items = [*value, *value.values()] if isinstance(value, dict) else value
     return len(items) + sum([_size(item, text_counts) for item in items])

@@ -153,7 +153,7 @@ class ChatTemplate:
 
     def _run(self, messages: Messages, options: Mapping[str, Any]) -> Any:
         try:
-            with Meter():
+            with Meter(len(messages)):
                 return self._tokenizer.apply_chat_template(messages, **options)
         except WorkError as error:
             raise WorkError(f"{self.name} {error}") from error

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from unittest.mock import Mock
 
 import pyarrow
 import pyarrow.parquet
@@ -11,7 +12,7 @@ from data.test_data_files import write
 from mopd.base import limits
 from mopd.base.errors import InputError
 from mopd.checks.check import check
-from mopd.data import read_rows
+from mopd.data import metering, read_rows
 from mopd.data.templates import Template
 from support import TEMPLATE, load_tokenizer, make_config, write_model, write_rows
 
@@ -86,6 +87,7 @@ LARGE = [
     "{{ range(9999) | list | tojson(indent=10**4) }}",
     "{% set long = text * 10**6 %}{% for a in range(99) %}{{ long }}{% endfor %}",
     *(DOUBLING.replace("STEP", step) for step in ["n.s ~ n.s", "n.s + n.s"]),
+    DOUBLING.replace("STEP", "n.s + n.s").replace("s=text", "s=[text * 10**6]"),
     DOUBLING.replace("STEP", "[n.s, n.s]").replace("s=text", "s=text * 10**6"),
 ]
 
@@ -128,3 +130,22 @@ def test_a_prompt_that_is_too_long_for_the_template_is_an_overlong_row(tmp_path,
     rows = write_rows(tmp_path / "a.jsonl", [{"prompt": "1"}, {"prompt": "1" * 9000}])
     config = make_config(tmp_path, models, f"domains={{a: {{train: {rows}, teacher: left}}}}", "sampling.overlong=drop")
     assert "1 of 2 rows do not fit" in check(config).warnings[0]
+
+
+def test_a_list_that_grows_item_by_item_is_not_measured_anew_each_time(monkeypatch):
+    monkeypatch.setattr(metering, "_size", size := Mock(wraps=metering._size))
+    source = "{% set n = namespace(all=[]) %}{% for m in turns %}{% set n.all = n.all + [m] %}{% endfor %}"
+    assert Template("t", source + "{{ n.all | length }}").render({"turns": [{"a": "b"}] * 100}) == "100"
+    assert size.call_count < 1000
+
+
+def test_a_chat_template_has_more_time_for_more_messages(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "TEMPLATE_SECONDS", 0)
+    monkeypatch.setattr(limits, "MESSAGE_SECONDS", 0.25)
+    template = load_tokenizer(
+        write_model(
+            tmp_path, template=TEMPLATE + "{% if messages[1] %}" + SLOW[0].replace("2000", "99999") + "{% endif %}"
+        )
+    ).template
+    with pytest.raises(ValueError, match=r"limit of 0\.5 seconds"):
+        template.render([{"role": "user", "content": "1"}] * 2)
