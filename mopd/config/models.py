@@ -210,6 +210,8 @@ class TeacherConfig(Section):
     """The number of times that a scoring call is tried. Only the gRPC errors UNAVAILABLE, DEADLINE_EXCEEDED and
     CANCELLED are retried, after 0.25 s and then 0.5 s (each ±25%). The last attempt waits for a connection first."""
 
+    _adapter_was_model: bool = False
+
     @model_validator(mode="after")
     def _has_a_source(self) -> Self:
         if not (self.model or self.address):
@@ -217,6 +219,18 @@ class TeacherConfig(Section):
         if self.adapter and not self.has_weights:
             raise ValueError("an openai engine loads no `adapter`; name the server's own in engine.served_model")
         return self
+
+    def on_base(self, model: str, revision: str | None, tokenizer: str | None) -> Self:
+        """For a teacher whose `model` has turned out to be an adapter of this base."""
+        changes = {"model": model, "revision": revision, "tokenizer": self.tokenizer or tokenizer}
+        teacher = self.model_copy(update=changes | {"adapter": self.model if self.has_weights else None})
+        teacher._adapter_was_model = True
+        return teacher
+
+    @property
+    def shares_base(self) -> bool:
+        """Processes are planned from the config alone, so only an adapter that it names as one can share its base."""
+        return bool(self.adapter) and not self._adapter_was_model
 
     @property
     def has_weights(self) -> bool:

@@ -303,7 +303,7 @@ class RunConfig(Section):
         for name, teacher in self.active_teachers.items():
             if not teacher.address:
                 base = teacher.model_copy(update={"adapter": None, "adapter_revision": None})
-                shares = teacher.adapter or name in self.references.values()
+                shares = teacher.shares_base or (name in self.references.values() and not teacher.adapter)
                 key = (base.model_dump_json(), bool(teacher.adapter)) if shares else name
                 services.setdefault(key, []).append(name)
         return list(services.values())

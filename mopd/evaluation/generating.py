@@ -29,7 +29,6 @@ from mopd.evaluation import Ask, evaluate
 from mopd.evaluation.kept_answers import claim_parts
 from mopd.evaluation.lengths import fitter
 from mopd.evaluation.loading import choose_engine, find_source, running, served_teacher, whole
-from mopd.models.lora import fetch_adapter
 from mopd.models.tokenizer import Tokenizer
 from mopd.playing.answering import Answerer
 from mopd.playing.referee import try_task
@@ -38,6 +37,7 @@ from mopd.runs.dividing import divide_rows
 from mopd.runs.manifest import data_digests, meaning
 from mopd.runs.plan import planned
 from mopd.runs.provenance import Source, sources_of
+from mopd.runs.stored_models import source_and_adapter
 from mopd.v1.generation_pb2 import Answer
 from mopd.wire.clients.teacher import TeacherClient
 
@@ -187,7 +187,7 @@ async def _asking(config: RunConfig, job: Job, teacher: str) -> AsyncIterator[tu
         yield partial(client.solve, patience=config.timeouts.reconnect), Tokenizer(config.student, config.sampling)
         return
     source: ModelConfig
-    source, adapter = (settings.source, fetch_adapter(settings)) if settings else find_source(config, str(job.model))
+    source, adapter = source_and_adapter(settings) if settings else find_source(config, str(job.model))
     engine_settings = choose_engine(config, source, adapter, False, teacher or served_teacher(config, str(job.model)))
     gc.collect()  # The teacher before this one may still hold its GPU.
     torch.cuda.empty_cache()

@@ -25,7 +25,6 @@ from mopd.evaluation import Evaluation, Split, evaluate, held_out_by_domain, ung
 from mopd.evaluation.loading import choose_engine, find_source, running, served_teacher, torch_engine, whole
 from mopd.models import stops
 from mopd.models.compatibility import compare_tokens, reads_own_template
-from mopd.models.lora import fetch_adapter
 from mopd.models.model import CausalModel
 from mopd.models.replies import held_out_replies
 from mopd.models.tokenizer import Tokenizer
@@ -35,7 +34,7 @@ from mopd.runs.dividing import divide_rows, scored_rows
 from mopd.runs.lineage import Lineage
 from mopd.runs.plan import planned
 from mopd.runs.served_models import check_served_model
-from mopd.runs.stored_models import described
+from mopd.runs.stored_models import described, source_and_adapter
 from mopd.tasks import TASKS
 from mopd.v1.generation_pb2 import Answer, Questions
 from mopd.wire.rpc import together
@@ -226,8 +225,9 @@ def exact_reverse_kl(
 def _sampled_kl(config: RunConfig, domain: str, sampled: Evaluation, student: _Answering, theirs: Tokenizer) -> float:
     """The teacher reads each prompt as it does in training."""
     settings, ours = config.teachers[config.routes[domain]], student.tokenizer
-    adapters = {"teacher": adapter} if (adapter := fetch_adapter(settings)) else {}
-    with whole(settings.source) as source:
+    source, adapter = source_and_adapter(settings)
+    adapters = {"teacher": adapter} if adapter else {}
+    with whole(source) as source:
         teacher = TorchEngine.create(torch_engine(settings.engine), Served(source, theirs, adapters=adapters))
     teacher.select("".join(adapters))
     reads_own = reads_own_template(config, config.routes[domain], ours.describe(), theirs.describe())

@@ -10,7 +10,7 @@ from typing import Any
 
 from mopd.base.errors import InputError, blaming
 from mopd.base.run_folder import INDEX, MODEL_FILES, RunFolder, find_model, is_checkpoint, lock
-from mopd.config import RunConfig, TeacherConfig
+from mopd.config import ModelConfig, RunConfig, TeacherConfig
 from mopd.runs.relocation import find_base
 
 
@@ -68,6 +68,14 @@ def _export(checkpoint: Path, folder: Path, trust_remote_code: bool) -> None:
     export(checkpoint, folder, folder / "adapter", "float32", trust_remote_code)
 
 
+def source_and_adapter(teacher: TeacherConfig) -> tuple[ModelConfig, str | None]:
+    """What a command loads to run this teacher by itself."""
+    from mopd.models.lora import fetch_adapter  # Imported late, so that the launcher does not load torch.
+
+    teacher = _on_its_base(teacher)
+    return teacher.source, fetch_adapter(teacher)
+
+
 def _on_its_base(teacher: TeacherConfig) -> TeacherConfig:
     """If the teacher's `model` is an adapter's folder, makes that its `adapter`, on the base that it names."""
     folder = Path(str(teacher.model))
@@ -83,14 +91,7 @@ def _on_its_base(teacher: TeacherConfig) -> TeacherConfig:
     if not (base and isinstance(base, str)):
         raise InputError(f"{file} names no base model; give the base as `model`, and this folder as `adapter`")
     own_tokenizer = str(folder) if (folder / "tokenizer_config.json").exists() else None
-    return teacher.model_copy(
-        update={
-            "model": find_base(base, folder.parent),
-            "revision": settings.get("revision"),
-            "adapter": str(folder) if teacher.has_weights else None,
-            "tokenizer": teacher.tokenizer or own_tokenizer,
-        }
-    )
+    return teacher.on_base(find_base(base, folder.parent), settings.get("revision"), own_tokenizer)
 
 
 def _changed(

@@ -16,6 +16,8 @@ from models.test_merging import write_adapter
 from mopd.base.errors import InputError
 from mopd.checks.check import check
 from mopd.evaluation.merged_start import write_merge
+from mopd.evaluation.offline import score_model
+from mopd.runs.stored_models import described
 from mopd.wire.clients.teacher import RetryPolicy, TeacherClient
 from rig import teacher_service
 from support import ids, make_config, scored_sample, write_model
@@ -142,6 +144,17 @@ def test_an_adapters_folder_is_a_teacher_on_the_base_that_it_names(tmp_path, mod
     write_merge(config, tmp_path / "merge")
     teacher = peft.PeftModel.from_pretrained(load(models["right"]), adapter)
     torch.testing.assert_close(scores(load(tmp_path / "merge")), scores(teacher), atol=5e-4, rtol=0)
+
+
+def test_commands_and_the_memory_plan_take_an_adapters_folder_as_the_run_does(tmp_path, models):
+    adapter = write_adapter(tmp_path / "adapter", models["right"])
+    short = make_config(tmp_path, models | {"left": adapter, "right": adapter})
+    long = make_config(
+        tmp_path, models, *(f"teachers.{n}={{model: {models['right']}, adapter: {adapter}}}" for n in short.teachers)
+    )
+    found, expected = (score_model(config, models["student"], "eval", kl=True) for config in (short, long))
+    assert found == expected and found["a"]["reverse_kl"] > 0.1
+    assert described(short).teacher_services == short.teacher_services == [["left"], ["right"]]
 
 
 def test_an_adapters_folder_that_names_no_base_is_refused(tmp_path, models):

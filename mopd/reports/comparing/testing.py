@@ -22,6 +22,7 @@ from mopd.runs.code import code_changes, describe_user_code
 from mopd.runs.lineage import Lineage
 from mopd.runs.provenance import describe_local_models, model_changes
 from mopd.runs.run_export import export_damage
+from mopd.runs.stored_models import source_and_adapter
 from mopd.runs.trust import acting_keys
 from mopd.wire.clients.teacher import TeacherClient
 
@@ -59,8 +60,6 @@ class Tester:
         return update, read_document(folder.test)["domains"]
 
     def _test(self, run: Run, update: int) -> Scores:
-        from mopd.models.lora import fetch_adapter  # It brings torch, which scores that were kept do not need.
-
         tested = {name: domain for name, domain in run.config.domains.items() if domain.test and domain.task}
         config = run.config.model_copy(update={"domains": tested})
         for name, domain in tested.items():
@@ -78,7 +77,7 @@ class Tester:
             if not own.domains:
                 continue
             if teacher.model:
-                found["teacher"] |= self._once(own, teacher.source, fetch_adapter(teacher), name)
+                found["teacher"] |= self._once(own, *source_and_adapter(teacher), name)
             else:
                 found["teacher"] |= _rewards(asyncio.run(_ask_teacher(own, name)))
         return {name: {model: part[name] for model, part in found.items() if name in part} for name in tested}
