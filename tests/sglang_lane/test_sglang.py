@@ -528,16 +528,17 @@ def test_samples_get_the_same_scores_at_the_openai_route_as_from_torch(url, mode
 
 
 @pytest.mark.usefixtures("one_model")
-def test_tool_episodes_are_distilled_from_a_served_teacher_with_another_tokenizer(url, models, tmp_path):
+def test_tool_episodes_are_distilled_from_a_served_teacher_with_another_tokenizer(url, tmp_path):
     student = test_tools.write_caller(tmp_path / "caller")
-    overrides = ["objective.type=advantage", f"teachers.a.model={models['left']}", "teachers.a.vocabulary=own"]
+    teacher = write_model(tmp_path / "teacher", 1, template=test_tools.SHORT_TEMPLATE, **SHAPE)
+    overrides = ["objective.type=advantage", f"teachers.a.model={teacher}", "teachers.a.vocabulary=own"]
 
     async def update(*engine):
         async with rig(test_tools.configure(tmp_path, student, *overrides, *engine, tools=["add"])) as system:
             return await system.update()
 
     async def main():
-        async with attached(url, models["left"], tmp_path):
+        async with attached(url, teacher, tmp_path):
             return await update(f"teachers.a.engine={{type: openai, url: '{url}/v1'}}"), await update()
 
     (row, served), (expected, local) = asyncio.run(main())
@@ -559,13 +560,14 @@ def test_a_run_learns_from_a_teacher_at_the_openai_route_whose_weights_it_lacks(
 
     asyncio.run(serve_teacher())
     (Path(teacher) / "model.safetensors").unlink()
-    monkeypatch.setenv("OPENAI_API_KEY", "a-key-of-the-run")
+    monkeypatch.setenv("TEACHER_KEY", "a-key-of-the-run")
     overrides = [
-        f"teachers.left={{model: {teacher}, engine: {{type: openai, url: '{url}/v1'}}}}",
+        f"teachers.left={{model: {teacher}, engine: {{type: openai, url: '{url}/v1', api_key_env: TEACHER_KEY}}}}",
         "domains.b.teacher=left",
         f"domains.a.test={tmp_path}/a-dev.jsonl",
         "objective.type=advantage",
-        "sampling={max_tokens: 8, temperature: 0.8, stop: ['7']}",
+        "sampling={max_tokens: 8, temperature: 0.8}",
+        "evaluation.max_tokens=1",
         "domains.a.samples_per_update=16",
         "training.updates=16",
         "training.max_lag=0",
