@@ -74,7 +74,7 @@ def grader(label: object) -> Callable[[str], float]:
         raise ValueError("a countdown label needs 'numbers': a list of one or more integers, none negative")
     if not labels.is_int(target):
         raise ValueError("a countdown label needs 'target': an integer")
-    return lambda response: float(_solves(answers.extract(response), numbers, target))
+    return lambda response: float(_solves(answers.final(response), numbers, target))
 
 
 def _solves(answer: str | None, numbers: list[int], target: int) -> bool:

@@ -59,7 +59,7 @@ def grader(label: object) -> Callable[[str], float]:
     _distinct(puzzle, "color_options")
     if not _are_edges(edges, vertices):
         raise ValueError("a graph_color puzzle needs 'edges': a list of pairs of two of its vertices")
-    return lambda response: float(_solves(answers.extract(response), puzzle))
+    return lambda response: float(_solves(answers.final(response), puzzle))
 
 
 def _distinct(puzzle: dict[str, Any], key: str) -> set[int]:

@@ -34,6 +34,7 @@ def test_a_solution_scores_once_bare_or_in_one_block(task):
     block = f"<answer>{solution}</answer>"
     for grade in (TASKS[task](label), TASKS[task](json.dumps(label))):
         assert [grade(solution), grade(f"So: {block}."), grade(block * 2), grade(f"So: {solution}")] == [1, 1, 0, 0]
+        assert [grade(f"<think>{block} but wait"), grade(f"<think><answer>no</answer></think>{block}")] == [0, 1]
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ class OpenaiEngine(Attached):
 
     def _written(self, choice: Choice) -> list[int]:
         if (tokens := choice.token_ids) is None:
-            tokens = self._tokenizer.inner.encode(choice.text or "", add_special_tokens=False, verbose=False)
+            tokens = self._tokenizer.encode_onward(choice.text or "")
             if choice.finish_reason == "stop" and self._tokenizer.stop_ids:  # The text leaves the stop token out.
                 tokens.append(self._speller.end_of_turn)
         if not tokens:
