@@ -167,11 +167,19 @@ def _parse(text: bytes | str, origin: str, key: str = "") -> Any:
         raise InputError(f"{origin}: the YAML is nested too deeply, or contains itself") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        # YAML reads an unquoted {{ field }} as a mapping within a mapping.
-        cure = "; put a template in quotes" if error.problem_mark and "{{" in str(error) else ""
-        raise InputError(f"{origin}, line {line}: not valid YAML: {error.problem}{cure}") from error
+        raise InputError(f"{origin}, line {line}: not valid YAML: {error.problem}{_cure(error, text)}") from error
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{origin}: not valid UTF-8 YAML: {' '.join(str(error).split())}") from error
+
+
+def _cure(error: yaml.MarkedYAMLError, text: bytes | str) -> str:
+    lines = (text if isinstance(text, str) else text.decode(errors="replace")).splitlines()
+    if number := next((n for n, line in enumerate(lines, 1) if re.match(r"[\w .-]*:?\xa0", line)), None):
+        return f"; line {number} has a no-break space, so type it again with a plain one"
+    if "character '\\t'" in str(error.problem):
+        return "; indent with spaces, not tabs"
+    # YAML reads an unquoted {{ field }} as a mapping within a mapping.
+    return "; put a template in quotes" if error.problem_mark and "{{" in str(error) else ""
 
 
 def _keep_names(key: str, node: yaml.Node, seen: set[int]) -> None:

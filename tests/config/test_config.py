@@ -130,3 +130,13 @@ def test_the_recipes_parse(recipe):
 def test_the_reference_is_what_the_models_say():
     reference = runpy.run_path(str(Path(__file__).parents[2] / "scripts/config_reference.py"))
     assert reference["PATH"].read_text() == reference["render"](), "run `make docs`"
+
+
+@pytest.mark.parametrize(
+    ("text", "cure"),
+    [("output:\xa0run\nstudent:\n  model: m", "line 1 has a no-break space"), ("student:\n\tmodel: m", "with spaces")],
+)
+def test_a_space_that_yaml_does_not_take_is_named(tmp_path, text, cure):
+    (tmp_path / "run.yaml").write_text(text, "utf-8")
+    with pytest.raises(InputError, match=cure):
+        load_config(tmp_path / "run.yaml")
