@@ -111,10 +111,11 @@ class SglangEngineConfig(SharedEngineConfig):
     """The number of GPUs over which one SGLang server splits the model."""
     flags: tuple[str | int | float, ...] = ()
     """Extra command-line arguments for the SGLang server, such as `[--context-length, 4096]`."""
-    admin_key_env: Text = "SGLANG_ADMIN_API_KEY"
-    """The name of the environment variable that holds the SGLang server's admin key."""
-    api_key_env: Text = "SGLANG_API_KEY"
-    """The name of the environment variable that holds the SGLang server's API key."""
+    admin_key_env: Text | None = None
+    """The name of the environment variable that holds the SGLang server's admin key. By default, a server that mopd
+    starts gets a random key, and one at `url` is sent none."""
+    api_key_env: Text | None = None
+    """The name of the environment variable that holds the SGLang server's API key. By default, no key is sent."""
 
 
 def _is_base_url(url: str) -> str:

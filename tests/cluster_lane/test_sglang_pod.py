@@ -112,6 +112,8 @@ def test_a_replica_that_receives_broadcasts_learns_sglangs_nccl(tmp_path):
     rollout = {"weights": "broadcast", "engine": {"type": "sglang"}}
     pod = Pod(run_config(write_model(tmp_path / "model"), rollout=rollout), "rollout", tmp_path / "pod")
     assert pod.init == ["sglang-files", "sglang-nccl"]
+    for name in ("sglang-files", "rollout"):
+        assert 'rollout.engine.admin_key_env="SGLANG_ADMIN_API_KEY"' in pod.containers[name]["args"]
     assert pod.containers["sglang-nccl"]["image"] == pod.containers["sglang"]["image"]
     pod.run("sglang-files")
     script = pod.folder / "sglang-start/print_nccl.py"

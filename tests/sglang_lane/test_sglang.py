@@ -67,7 +67,7 @@ pytestmark = pytest.mark.timeout(900)
 def environment():
     assert Path(COMMAND[0]).exists(), "SGLang is not installed; run `make test-sglang`"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SGLANG_ADMIN_API_KEY", "a-test-key")
+        patch.setenv("TEAM_KEY", "a-test-key")
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         yield
 
@@ -121,7 +121,7 @@ def version_of(path, folder):
 @asynccontextmanager
 async def attached(url, path, scratch, tokenizer=None, **served):
     """An engine on the shared server, which is first given this model's weights as version 0."""
-    config, source = SglangEngineConfig(url=url), ModelConfig(model=path)
+    config, source = SglangEngineConfig(url=url, admin_key_env="TEAM_KEY"), ModelConfig(model=path)
     engine = await create_engine(config, Served(source, tokenizer or load_tokenizer(path)), TIMEOUTS)
     await engine.load(version_of(path, scratch / "initial"), 0)
     if served:
@@ -277,15 +277,18 @@ def test_a_wrong_key_or_another_tokenizer_is_named(url, models, tmp_path, monkey
 
     with pytest.raises(InputError, match=r"id 4 is '0' to SGLang .* and '95'"):
         asyncio.run(attach(write_model(tmp_path / "other", words=[*WORDS[:4], *WORDS[:3:-1]], **SHAPE)))
-    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "wrong")
-    with pytest.raises(InputError, match="SGLANG_ADMIN_API_KEY"):
+    monkeypatch.setenv("TEAM_KEY", "wrong")
+    with pytest.raises(InputError, match=r"engine\.admin_key_env"):
         asyncio.run(attach(models["student"]))
 
 
 @pytest.mark.parametrize("route", ["disk", "delta", "broadcast", "lora"])
 def test_the_sampler_agrees_with_the_trainer_after_each_of_three_updates(url, models, tmp_path, monkeypatch, route):
     monkeypatch.setattr(student_module, "BUCKET_BYTES", 50_000)
-    overrides = [f"rollout.engine={{type: sglang, url: '{url}'}}", *["student.lora.rank=8"] * (route == "lora")]
+    overrides = [
+        f"rollout.engine={{type: sglang, url: '{url}', admin_key_env: TEAM_KEY}}",
+        *["student.lora.rank=8"] * (route == "lora"),
+    ]
     overrides += ["rollout.weights=delta"] * (route == "delta")
     config = make_config(tmp_path, models, *overrides)
     versions, copy = Versions(config, None), LocalCopy(RunFolder(config.output), tmp_path / "copy")
@@ -435,7 +438,10 @@ def test_a_server_that_cannot_start_is_reported_with_its_last_words(models):
 
 def test_episodes_of_several_turns_are_sampled_and_scored_exactly(url, models, tmp_path):
     (tmp_path / "games.py").write_text(test_episodes.ENVIRONMENTS)
-    engines = [f"{role}.engine={{type: sglang, url: '{url}'}}" for role in ("rollout", "teachers.left")]
+    engines = [
+        f"{role}.engine={{type: sglang, url: '{url}', admin_key_env: TEAM_KEY}}"
+        for role in ("rollout", "teachers.left")
+    ]
     own_teacher = {**models, "left": models["student"]}  # One server is both.
     config = test_episodes.configure(tmp_path, own_teacher, f"{tmp_path}/games.py:Three", *engines)
 
@@ -596,7 +602,7 @@ def test_a_whole_run_with_sglang_as_rollout_and_as_teachers(url, models, tmp_pat
     overrides = [
         f"rollout={{weights: broadcast, engine: {own}}}",
         f"teachers.left={{model: {teacher}, engine: {own}}}",
-        f"teachers.right={{model: {teacher}, engine: {{type: sglang, url: '{url}'}}}}",
+        f"teachers.right={{model: {teacher}, engine: {{type: sglang, url: '{url}', admin_key_env: TEAM_KEY}}}}",
         "training.updates=16",
         "training.max_lag=1",
     ]

@@ -64,6 +64,11 @@
 {{ .config.engine.api_key_env | default "OPENAI_API_KEY" }}
 {{- end -}}
 
+{{/* Takes a POD that has its own SGLang. The variable that gets that server's admin key. */}}
+{{- define "mopd.adminKeyVariable" -}}
+{{ .config.engine.admin_key_env | default "SGLANG_ADMIN_API_KEY" }}
+{{- end -}}
+
 {{/* Takes (list $ POD). A service's command line: the config, overrides and ports. */}}
 {{- define "mopd.serviceArguments" -}}
 {{- $ := first . -}}
@@ -82,6 +87,7 @@
   {{- /* Each pod has its own server at this URL. mopd refuses a config in which several replicas share one. */ -}}
   {{- $_ := set $overrides (print $pod.section ".engine.url") "http://127.0.0.1:30000" -}}
   {{- $_ := set $overrides (print $pod.section ".replicas") 1 -}}
+  {{- $_ := set $overrides (print $pod.section ".engine.admin_key_env") (include "mopd.adminKeyVariable" $pod) -}}
 {{- end -}}
 {{- if and $pod.openai $pod.apiKeySecret -}}
   {{- $_ := set $overrides (print $pod.section ".engine.api_key_env") (include "mopd.apiKeyVariable" $pod) -}}

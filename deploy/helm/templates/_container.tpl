@@ -76,7 +76,7 @@ volumeMounts:
   valueFrom: {secretKeyRef: {name: {{ quote $pod.apiKeySecret }}, key: api-key}}
 {{- end }}
 {{- if $pod.sglang }}
-- name: {{ $pod.config.engine.admin_key_env | default "SGLANG_ADMIN_API_KEY" | quote }}
+- name: {{ include "mopd.adminKeyVariable" $pod | quote }}
   valueFrom: {secretKeyRef: {name: {{ $secret }}, key: sglang-key}}
 {{- end }}
 {{- end -}}

@@ -65,8 +65,8 @@ class SglangServer:
     def __init__(self, config: SglangEngineConfig, timeouts: TimeoutsConfig) -> None:
         self._config, self._timeouts = config, timeouts
         self.url = (config.url or f"http://127.0.0.1:{next(free_ports())}").rstrip("/")
-        self._api_key = os.environ.get(config.api_key_env)
-        self._admin_key = os.environ.get(config.admin_key_env) or (None if config.url else secrets.token_hex())
+        self._api_key = os.environ.get(config.api_key_env or "")
+        self._admin_key = os.environ.get(config.admin_key_env or "") or (None if config.url else secrets.token_hex())
         # The server closes idle connections after 5 s, which a request must not race.
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2))
         self._output: deque[str] = deque(maxlen=3)
@@ -158,10 +158,10 @@ class SglangServer:
             return await asyncio.to_thread(replies.parse, text)
         said = f"SGLang at {self.url} answered {route} with {status}: {text[:300].decode(errors='replace')}"
         if status in (401, 403):
-            names = (
-                f"${self._config.admin_key_env} (its --admin-api-key) and ${self._config.api_key_env} (any --api-key)"
+            raise InputError(
+                f"{said}. Put its --admin-api-key in a variable that engine.admin_key_env names, "
+                "and any --api-key in one that engine.api_key_env names."
             )
-            raise InputError(f"{said}. Set {names}.")
         raise (ConnectionError if status in (429, 502, 503, 504) else RefusedError if status == 400 else RunError)(said)
 
     async def _is_up(self) -> bool:
