@@ -41,6 +41,8 @@ class Health:
         self._first: dict[str, dict[str, float]] = {}
         self._lasted: dict[str, Counter[str]] = defaultdict(Counter)  # by domain and kind, in updates
         self._patience = min(PATIENCE, max(1, config.training.updates // 4))
+        # Stopping a manual run only saves time, and one that is far from its teacher may recover after a long stumble.
+        self._endurance = PATIENCE if config.is_auto else max(PATIENCE, config.training.updates // 4)
         self._best_reward: dict[str, float] = {}
         self._lowest: dict[str, dict[str, float]] = defaultdict(dict)  # by domain, its KL and its loss
         self._opening: dict[str, dict[str, float]] = {}  # by domain, the figures of its first update alone
@@ -86,7 +88,8 @@ class Health:
         trouble = next((cause for kind, cause in found if kind in RUINOUS), None)
         self._troubled = (self._troubled + 1) * bool(trouble)
         lasted = max([self._troubled, *(each[kind] for each in self._lasted.values() for kind in RUINOUS)])
-        self.ruin = trouble if lasted >= PATIENCE or (row.get("weight_growth") or 1) > WEIGHT_GROWTH else None
+        is_blown_up = (row.get("weight_growth") or 1) > WEIGHT_GROWTH
+        self.ruin = trouble if lasted >= self._endurance or is_blown_up else None
         if not lasted:
             pooled = max(map(len, self._recent.values()), default=0)  # Trouble in these updates may not show yet.
             self.sound_until = max(self.sound_until, self._updates - pooled)
