@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-fast lint format protos test-demo test-tictactoe chaos test-sglang test-gpu test-install constraints
 .PHONY: bench bench-gpu images test-cluster test-monitoring chart-schema dashboards docs test-models test-oldest test-earlier
-.PHONY: test-python site bench-combining bench-scale test-vllm
+.PHONY: test-python site bench-combining bench-scale bench-limits test-vllm
 
 setup: .venv/.installed
 
@@ -82,6 +82,10 @@ bench: setup .tools/trl/.installed
 bench-gpu: setup .tools/trl/.installed
 	.venv/bin/python benchmarks/versus_trl.py --trl-python .tools/trl/bin/python --workload gpu --warm-up 1 --seconds 450 \
 	  --trl-micro-batch 16 8 32 4 $(ARGS)
+
+# See docs/reliability.md. For example: make bench-limits ARGS=template
+bench-limits: setup
+	.venv/bin/python benchmarks/oversized.py $(ARGS)
 
 # See docs/scale.md. For example: make bench-scale ARGS="--scenarios longest --speed 1"
 bench-scale: setup

@@ -1,7 +1,10 @@
+import io
 import sys
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A row may have characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:  # Ctrl-C may come during the imports.
         from mopd import cli
 

@@ -1,19 +1,24 @@
 """What the check passes does not fail later for a cause that it could have seen."""
 
+import io
+import json
 import shutil
+import sys
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 
 from chats import say
+from mopd import cli
+from mopd.__main__ import main
 from mopd.base.errors import InputError
 from mopd.base.run_folder import RunFolder, seal, write_text
 from mopd.checks.check import check
 from mopd.checks.planning.memory import disk_bytes
 from mopd.models.tokenizer import Tokenizer
 from mopd.runs.manifest import write_manifest
-from support import TEMPLATE, make_config, write_model, write_rows
+from support import TEMPLATE, make_config, recipe, write_model, write_rows
 
 # Each word is one token, so these rows have many bytes and few tokens.
 WORDY = [{"prompt": f"{n} {'w' * 400}", "completion": "7"} for n in range(40)]
@@ -100,3 +105,11 @@ def test_a_resumed_run_needs_room_for_what_it_has_yet_to_write(tmp_path, models,
     leave_free(monkeypatch, 2**20)
     with pytest.raises(InputError, match="has 1 MiB free"):
         check(config)
+
+
+def test_rows_are_shown_on_a_terminal_that_lacks_their_characters(tmp_path, models, monkeypatch):
+    (path := tmp_path / "run.yaml").write_text(json.dumps(recipe(tmp_path, models)))
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    monkeypatch.setattr(cli, "main", lambda: cli.app(["check", str(path), "--show", "1"], standalone_mode=False))
+    main()
+    assert rb"\u27e6the student's reply" in terminal.buffer.getvalue()
