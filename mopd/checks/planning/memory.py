@@ -5,7 +5,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cache
 
+import torch
+
 from mopd.base import limits
+from mopd.base.run_folder import RunFolder
 from mopd.checks.planning.gpus import assign_gpus
 from mopd.checks.planning.model_shape import Shape as Shape
 from mopd.checks.planning.model_shape import outline, shape_of
@@ -146,21 +149,31 @@ def disk_bytes(config: RunConfig) -> int:
     shape, training = shape_of(outline(config.student, config.student.lora)), config.training
     saved = shape.trained if config.student.lora else shape.parameters
     checkpoint = 4 * saved + (8 * shape.trained if training.optimizer == "adamw" else 0)
-    versions = 4 * saved * (2 if config.rollout.engine.dtype == "bfloat16" else 4) if config.needs_rollout else 0
+    versions = saved * _version_bytes(config) if config.needs_rollout else 0
     export = shape.parameters * (4 if training.export_dtype == "float32" else 2)
     to_go_back_to = 2 if 0 < training.checkpoint_every * training.keep_checkpoints < training.updates else 0
-    checkpoints = min(training.keep_checkpoints + 2 + to_go_back_to, _checkpoints_written(config))
-    return checkpoints * checkpoint + export * bool(config.student.merge) + max(versions, export) + limits.SPARE_BYTES
+    kept = training.keep_checkpoints + config.evaluates + to_go_back_to
+    written = RunFolder(config.output).saved_updates()
+    checkpoints = min(kept + 1, len(written) + _checkpoints_to_come(config, max(written, default=0)))
+    start = 4 * shape.parameters * bool(config.student.merge)  # A merge is written in float32.
+    return checkpoints * checkpoint + start + max(versions, export) + limits.SPARE_BYTES
 
 
-def _checkpoints_written(config: RunConfig) -> int:
-    """The most that a run writes: on schedule, at each evaluation that is the best so far, and at its end."""
+def _version_bytes(config: RunConfig) -> int:
+    """For each weight, in all the versions on the volume. Only the first is there if the others travel in memory."""
+    dtype, on_gpu = config.rollout.engine.dtype, config.training.device != "cpu" and torch.cuda.is_available()
+    is_narrow = not config.student.lora and (dtype == "bfloat16" or (dtype == "auto" and on_gpu))
+    return (1 if config.rollout.weights in ("memory", "broadcast") else 4) * (2 if is_narrow else 4)
+
+
+def _checkpoints_to_come(config: RunConfig, done: int) -> int:
+    """The most that a run has yet to write: on schedule, at each score that is the best so far, and at its end."""
     before_end, every = config.training.updates - 1, config.training.checkpoint_every
-    scored = config.training.eval_every * any(domain.has("eval") for domain in config.domains.values())
+    scored = config.training.eval_every * config.evaluates
     on_schedule, at_scores, both = (
-        before_end // step if step else 0 for step in (every, scored, math.lcm(every, scored))
+        before_end // step - done // step if step else 0 for step in (every, scored, math.lcm(every, scored))
     )
-    return on_schedule + at_scores - both + 1
+    return on_schedule + at_scores - both + 1 if done <= before_end else 0
 
 
 def _torch_engine(engine: TorchEngineConfig, shape: Shape, sample_tokens: int, rows: int) -> float:
