@@ -5,7 +5,7 @@ import logging
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -207,10 +207,12 @@ def copy_processor_files(source: ModelConfig, folder: Path) -> None:
 
 def find_file(name: str, revision: str | None, file: str) -> str | None:
     """The path of a file that a model may or may not have."""
-    # Offline, a file that is not in the hub's cache counts as absent, as it does when transformers loads the model.
-    lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    found: str | None = transformers.utils.cached_file(name, file, revision=revision, **lenient)
-    return found
+    # Loading the model has put every file that it needs in the hub's cache. Any other counts as absent if it cannot be
+    # fetched, as when the cache is read-only, or the model is gated and there is no token.
+    with suppress(OSError):
+        found: str | None = transformers.utils.cached_file(name, file, revision=revision)
+        return found
+    return None
 
 
 def fetch_files(name: str, revision: str | None, *files: str) -> str:
