@@ -41,7 +41,7 @@ from mopd.runs.dividing import Divided
 from mopd.runs.manifest import pinned
 from mopd.runs.mirror import Mirror
 from mopd.runs.plan import plan_run
-from mopd.runs.reach import stored_reach
+from mopd.runs.reach import check_reach, stored_reach
 from mopd.runs.stored_models import described
 from mopd.runs.tracking import check_trackers
 from mopd.strategy.choosing import choose_unmeasured
@@ -99,6 +99,7 @@ def check(config: RunConfig, hardware: Hardware | None = None, machine: bool = T
                 adapter = add_adapter(module, config.student.lora, config.student, stored_reach(config))
             if config.rollout.engine.type == "sglang" and config.needs_rollout:
                 refuse_experts_in_sglang(adapter)
+                check_reach(config, student)
     if hardware is None:  # A trainer's pod has the run's volume.
         findings.warnings += check_disk(config)
     check_own_loss(config, len(student.known))

@@ -34,7 +34,7 @@ class Weights(WeightFiles):
         self.aliases: dict[str, str] = {}  # each name that is not stored, and the stored one that it stands for
         self.ties: list[list[str]] = []
         for pair in (self.module.all_tied_weights_keys or {}).items():
-            names = [self._stored_name(name) for name in pair]
+            names = [self.stored_name(name) for name in pair]
             for name, other in (names, names[::-1]):
                 if name not in self.shapes and other in self.shapes:
                     self.aliases[name], self.shapes[name] = self.aliases.get(other, other), self.shapes[other]
@@ -54,9 +54,20 @@ class Weights(WeightFiles):
         found = self._names.get(self.bare(name))
         return found if found and self.shapes[found] == shape else None
 
-    def _stored_name(self, parameter: str) -> str:
+    def stored_name(self, parameter: str) -> str:
         [on_hub] = revert_weight_conversion(self.module, {parameter: self.module.get_parameter(parameter)})
         return self._names.get(self.bare(parameter)) or self._names.get(self.bare(on_hub), on_hub)
+
+
+def stored_head(source: ModelConfig) -> Tensor | None:
+    """The output head's weight, if plain files on this machine have it."""
+    folder = Path(hub.find_file(source.model, source.revision, "config.json") or source.model).parent
+    if not (any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))) or not _is_plain(source):
+        return None
+    weights = Weights(source)
+    head = weights.module.get_output_embeddings()
+    names = [weights.stored_name(f"{path}.weight") for path, part in weights.module.named_modules() if part is head]
+    return next((weights.read(name) for name in names if name in weights.shapes), None)
 
 
 def base_weights(student: ModelConfig, scratch: Path) -> Weights:

@@ -22,11 +22,10 @@ BLOCK = 4096  # the rows that are widened to float32 at once
 
 
 @torch.no_grad()
-def untrained_among(module: Any, tokens: Iterable[int]) -> list[int]:
+def untrained_among(head: Tensor, tokens: Iterable[int]) -> list[int]:
     """The tokens whose row of the head is still another's, or is as a new row is made."""
-    if not (ids := sorted(tokens)) or module.get_output_embeddings() is None:
+    if not (ids := sorted(tokens)):
         return []
-    head = module.get_output_embeddings().weight
     rows, blocks = head[ids].float(), head.split(BLOCK)
     mean = sum(block.float().sum(0) for block in blocks) / len(head)
     typical = torch.cat([(block.float() - mean).norm(dim=1) for block in blocks]).median()

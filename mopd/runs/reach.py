@@ -2,9 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
+
+from torch import Tensor
 
 from mopd.base.errors import InputError
 from mopd.base.logs import log
@@ -12,6 +14,7 @@ from mopd.base.run_folder import RunFolder
 from mopd.config import RunConfig
 from mopd.data import domain_rows
 from mopd.models import token_rows
+from mopd.models.differences import stored_head
 from mopd.models.lora import ADAPTER_CONFIG, Reach
 from mopd.models.tokenizer import Tokenizer
 
@@ -28,24 +31,53 @@ def stored_reach(config: RunConfig) -> Reach | None:
 
 
 def choose_reach(config: RunConfig, tokenizer: Tokenizer, module: Any) -> Reach:
-    """`module` is the student as it is loaded. A run that samples teaches the stop tokens."""
+    """`module` is the student as it is loaded."""
+    if not (reach := stored_reach(config)):
+        head = module.get_output_embeddings()
+        reach = Reach(() if head is None else _untrained(config, tokenizer, head.weight))
+        if config.samples and (fault := _sglang_fault(config, tokenizer, reach.tokens)):
+            log.warning("token_rows_frozen", cause=fault)  # The student may well stop on another of its stop tokens.
+            return Reach()
+    if fault := _sglang_fault(config, tokenizer, reach.tokens):
+        raise InputError(f"student.lora: {fault}")
+    if reach.tokens:
+        log.info("token_rows_trained", tokens=_names(tokenizer, reach.tokens))
+    return reach
+
+
+def check_reach(config: RunConfig, tokenizer: Tokenizer) -> None:
+    """Refuses what `choose_reach` would, if the weights that the student starts from are on this machine already."""
+    tokens: Sequence[int] = ()
     if stored := stored_reach(config):
-        return stored
+        tokens = stored.tokens
+    elif _uses_sglang(config) and not (config.samples or config.student.merge):
+        head = stored_head(config.student)
+        tokens = () if head is None else _untrained(config, tokenizer, head)
+    if fault := _sglang_fault(config, tokenizer, tokens):
+        raise InputError(fault)
+
+
+def _untrained(config: RunConfig, tokenizer: Tokenizer, head: Tensor) -> tuple[int, ...]:
+    """Among the tokens that the run teaches. A run that samples teaches the stop tokens."""
     taught = tokenizer.stop_ids if config.samples else set(_added_tokens_in_replies(config, tokenizer))
-    if not (tokens := token_rows.untrained_among(module, taught)):
-        return Reach()
-    names = ", ".join(repr(tokenizer.tokens[token]) for token in tokens)
-    if config.needs_rollout and config.rollout.engine.type == "sglang":
-        fault = (
-            f"student.lora: the student has never learnt {names}, and SGLang takes no adapter that trains a token's "
-            "own rows; set rollout.engine to torch, or train all the weights"
-        )
-        if not config.samples:
-            raise InputError(fault)
-        log.warning("token_rows_frozen", cause=fault)  # The student may well stop on another of its stop tokens.
-        return Reach()
-    log.info("token_rows_trained", tokens=names)
-    return Reach(tuple(tokens))
+    return tuple(token_rows.untrained_among(head, taught))
+
+
+def _uses_sglang(config: RunConfig) -> bool:
+    return config.needs_rollout and config.rollout.engine.type == "sglang"
+
+
+def _sglang_fault(config: RunConfig, tokenizer: Tokenizer, tokens: Sequence[int]) -> str | None:
+    if not (tokens and _uses_sglang(config)):
+        return None
+    return (
+        f"the base has never learnt {_names(tokenizer, tokens)}, and SGLang takes no adapter that trains a token's "
+        "own rows; set rollout.engine to torch, or train all the weights"
+    )
+
+
+def _names(tokenizer: Tokenizer, tokens: Sequence[int]) -> str:
+    return ", ".join(repr(tokenizer.tokens[token]) for token in tokens)
 
 
 def _added_tokens_in_replies(config: RunConfig, tokenizer: Tokenizer) -> Iterator[int]:

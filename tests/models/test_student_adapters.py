@@ -18,6 +18,7 @@ from mopd.engines.base import Query
 from mopd.models import lora
 from mopd.models.token_rows import tokens_of
 from mopd.runs.export import export, find_checkpoint
+from mopd.runs.manifest import write_manifest
 from mopd_trainer.records.history import History
 from mopd_trainer.sft_rows import SftRows
 from mopd_trainer.weights.checkpoints import Checkpoints
@@ -149,6 +150,24 @@ def test_only_rows_that_are_both_untrained_and_taught_are_trained(tmp_path, mode
     assert rows(base, *SFT) == rows(base, "student.lora={}") == [EOS]  # The tag is only in the prompts.
     with pytest.raises(InputError, match=r"never learnt '<eos>'.*rollout.engine"):
         rows(base, *SFT, "rollout.engine={type: sglang}")
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_check_refuses_the_rows_that_sglang_cannot_take(tmp_path, models, tied):
+    base, sglang = write_base(tmp_path / "base", tie_word_embeddings=tied), "rollout.engine={type: sglang}"
+    check(make_config(tmp_path, models, *SFT, sglang), machine=False)
+    check(make_config(tmp_path, models | {"student": base}, "student.lora={}", sglang), machine=False)
+    with pytest.raises(InputError, match=r"never learnt '<eos>'.*rollout.engine"):
+        check(make_config(tmp_path, models | {"student": base}, *SFT, sglang), machine=False)
+
+
+def test_a_run_that_trains_rows_does_not_go_on_under_sglang(tmp_path, models):
+    models = models | {"student": write_base(tmp_path / "base")}
+    write_manifest(config := make_config(tmp_path, models, "student.lora={}"))
+    start(config)[1].save(History(update=1))
+    config = make_config(tmp_path, models, "student.lora={}", "rollout.engine={type: sglang}")
+    with pytest.raises(InputError, match=r"never learnt '<eos>'.*rollout.engine"):
+        make_learner(config)
 
 
 @pytest.mark.parametrize("reach", ["tokens", "experts"])
