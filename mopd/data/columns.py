@@ -23,7 +23,7 @@ def adopt(fields: dict[str, Any], columns: Collection[str]) -> None:
         own = None if is_blank(fields.get(name)) else fields[name]
         if name == "tools":
             value, own = schemas(value), own and (schemas(own) or own)
-            if column == "functions" and not (value and all("parameters" in tool["function"] for tool in value)):
+            if column == "functions" and not (value and all(map(_has_schema, value))):
                 continue  # Data about code has such a column too.
         if not (value if name == "tools" else isinstance(value, str)):
             raise ValueError(refusal(column, "is not a list of schemas" if name == "tools" else "is not text"))
@@ -49,8 +49,17 @@ def unread(fields: Mapping[str, Any], prompt: str, arguments: Mapping[str, Any])
         yield "history", "holds earlier turns that the prompt lacks, and is read only beside `instruction`"
     if any(text not in prompt for text in _texts(documents)):
         yield "documents", "holds texts that the prompt lacks, and only a `prompt_template` can put them there"
-    if isinstance(wanted, dict) and any(v is not None and arguments.get(key) != v for key, v in wanted.items()):
+    if isinstance(wanted, dict) and any(_differs(value, arguments.get(key)) for key, value in wanted.items()):
         yield "chat_template_kwargs", "differs from `sampling.chat_template_args`, which every row is rendered with"
+
+
+def _has_schema(tool: dict[str, Any]) -> bool:
+    return isinstance(function := tool["function"], dict) and isinstance(_parsed(function.get("parameters")), dict)
+
+
+def _differs(wanted: Any, given: Any) -> bool:
+    """A row that leaves an argument empty agrees with a config that leaves it out."""
+    return wanted is not None and wanted != given and not (is_blank(wanted) and is_blank(given))
 
 
 def _texts(items: Any) -> list[str]:

@@ -60,6 +60,20 @@ def test_columns_that_mean_something_else_or_agree_with_the_config_pass(tmp_path
     assert first(tmp_path, row, "sampling.chat_template_args={enable_thinking: false}").prompt == "1"
 
 
+@pytest.mark.parametrize(
+    "function", [{"name": "f", "parameters": ["x"]}, {"function": "def f(parameters): pass"}, {"function": None}]
+)
+def test_the_functions_of_data_about_code_are_not_tools(tmp_path, function):
+    assert first(tmp_path, {"prompt": "1", "functions": [function]}).prompt == "1"
+
+
+def test_an_empty_template_argument_is_one_that_is_not_set(tmp_path):
+    row = {"prompt": "1", "chat_template_kwargs": {"custom_instructions": "", "xml_tools": []}}
+    assert first(tmp_path, row).prompt == "1"
+    with pytest.raises(InputError, match="`chat_template_kwargs` differs"):
+        first(tmp_path, row, "sampling.chat_template_args={custom_instructions: Be brief.}")
+
+
 def test_an_empty_column_does_not_hide_the_one_that_stands_in_for_it(tmp_path):
     row = {"instruction": "Sum up.", "input": None, "context": "Text", "output": None, "response": "T"}
     assert first(tmp_path, row).conversation == [say("user", "Sum up.\n\nText"), say("assistant", "T")]
