@@ -11,8 +11,8 @@ _OPEN = r"(?:[\s*_`$(\[{\"']|\\(?:text|textbf|mathrm|mathbf)\{){0,8}"
 _CLOSE = r"[*_`$)\]}\"']{0,8}"
 # A and I are also words, and a small letter may be one, so these need punctuation or the line's end after them.
 _ENDS = r"[*_`$)\]}\"'.,:;!]|[ \t]*(?:\n|$)"
-# A letter that a formula goes on from, as in F = ma or E_k, is a variable.
-_NO_FORMULA = r"(?!\s{0,3}[=^<>]|_[{\w]|\s{0,3}\\(?:cdot|times|approx|propto))"
+# A letter that a formula goes on from, as in F = ma or E_k, is a variable. A tag or an arrow is no formula.
+_NO_FORMULA = r"(?! {0,3}(?:=(?!>)|[\^>]|<(?![/|]|[a-z_]{1,30} ?/?>)|\\(?:cdot|times|approx|propto))|_(?:\{|[^\W_]))"
 _LETTER = (
     rf"{_OPEN}([B-HJ-Z](?![^\W_]|['-])|A(?= (?:because\b|since\b|as\b|is\b|[A-Z0-9]))|[A-Za-z](?={_ENDS})(?!['.]\w))"
     + _NO_FORMULA
@@ -26,7 +26,7 @@ _STATED = re.compile(
 # A box holds a choice if the letter is alone in it, or is followed by its option's text.
 _BOXED = re.compile(
     rf"\\boxed\{{(?i:{_OPEN}(?:option|choice))?{_OPEN}([A-Za-j])"
-    rf"(?=[ *$]{{0,3}}[)\]}}.:,]|[ \\]{{1,3}}(?:text\{{ ?)?[A-Za-z]{{2}}| \(){_NO_FORMULA}"
+    r"(?=(?:[\s*$]|\\[,;! ]){0,3}[)\]}.:,]|[ \\]{1,3}(?:text\{ ?)?[A-Za-z]{2}|\\? [(\d]| - [A-Za-z]{3})" + _NO_FORMULA
 )
 _OPENING = re.compile(rf"(?i:option |choice )?{_LETTER}")
 _ALONE = re.compile(rf"{_OPEN}([A-Za-z]){_CLOSE}\.?")

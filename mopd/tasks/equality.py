@@ -22,10 +22,11 @@ _AMOUNT = re.compile(r"\$?-?[\d,.]*\d [a-z]+\.?")
 _NUMBER = re.compile(r"\\?\$?\s*(-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,3})?)\.?")
 _JOINER = re.compile(r"(?<=[\s,])(?:and|or)(?=\s)")
 _POWER_OF_TEN = re.compile(r"(?<![\w.])\d+(?:\.\d+)?[eE][-+]?\d{1,3}(?!\w|\.\d)")
+_EULER = re.compile(r"(?<![\\A-Za-z.])e(?![A-Za-z.])")
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s*\{")
 _EMPTY_BOX = re.compile(rf"{_BOX.pattern}\s*\}}")
 # The few-shot prompts of Minerva teach this last sentence, and it overrules any box before it.
-_CLOSING = re.compile(r"(?i:final answer is).{1,200}?I hope")
+_CLOSING = re.compile(r"(?i:final answer is)(?=:?\s*[-$\\\d]).{1,200}?[$)\]\d]\.?\s*I hope")
 _LAST_BOXES = NormalizationConfig(basic_latex=False, units=False, malformed_operators=False, nits=False, boxed="last")
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its time limits are off.
@@ -35,7 +36,16 @@ precision.install()
 
 def score(response: str, row: dict[str, Any]) -> float:
     given = _answer(response)
-    return float(bool(given) and any(_equal(_answer(text), given) for text in labels.texts(row["label"], "math")))
+    accepted = (form for text in labels.texts(row["label"], "math") for form in _meant(_answer(text)))
+    return float(bool(given) and any(_equal(label, given) for label in accepted))
+
+
+def _meant(label: str) -> list[str]:
+    """A label that a program computed, such as 0.30000000000000004, also stands for the decimal without that error."""
+    if re.fullmatch(r"-?\d{1,9}\.\d+", label) and repr(number := float(label)) == label:
+        short = f"{number:.14g}"
+        return [label, short] if len(short) <= len(label) - 6 else [label]
+    return [label]
 
 
 def _equal(label: str, given: str) -> bool:
@@ -59,7 +69,7 @@ def _unboxed(text: str) -> tuple[str, bool]:
         return closing[0], False
     if not before or after.count("{") >= after.count("}"):
         return text, False
-    return normalize_latex(_BOX.sub(r"\\boxed{", text), _LAST_BOXES), True
+    return normalize_latex(_BOX.sub(r"\\boxed{", text), _LAST_BOXES).removeprefix("\\approx").strip(), True
 
 
 def _answer(text: str) -> str:
@@ -73,7 +83,8 @@ def _parse(text: str, is_boxed: bool) -> tuple[Any, ...]:
         text = format(Decimal(number[1].replace(",", "")), "f")
     if text.isalpha() and _WORD.search(text):
         text = f"\\text{{{text}}}"
-    text = _POWER_OF_TEN.sub(lambda found: format(Decimal(found[0]), "f"), text)
+    if not _EULER.search(_POWER_OF_TEN.sub("", text)):  # In e^2-2e+1, no power of ten is meant.
+        text = _POWER_OF_TEN.sub(lambda found: format(Decimal(found[0]), "f"), text)
     if is_boxed:  # If it cannot be read whole, no number in it is taken for the answer.
         return tuple(parse(f"\\boxed{{{text}}}", [LatexExtractionConfig()], parsing_timeout=None))
     # math-verify reads LaTeX only between delimiters, and would take the 2 out of a bare 2\sqrt{3} or 2^10.

@@ -9,6 +9,7 @@ SHORT = 80
 _NUMBER = r"\d+(?:\.\d+)?"
 _COLONS = rf"{_NUMBER}(?::{_NUMBER})+"
 _TIME = r"(?<![\d:.])(\d{1,2}(?::[0-5]\d){1,2}(?:\.\d+)?)(?![\d:])(?:([ap])\.?m(?![a-z]))?"
+_FRACTION = r"^(?:\\[dt]?frac\{(\d+)\}\{(\d+)\}|(\d+)/(\d+))$"
 _DATE = r"\d{4}-\d\d-\d\d|\d{1,2}([-/])\d{1,2}\1\d{4}"
 # Two or more numbers with their units, such as "2 hours 30 minutes". With a verb, it is a sentence that ends in one.
 _AMOUNTS = rf"(?:{_NUMBER} ?(?!is\b|are\b)[a-z]{{2,}}(?:,? and |,? |\.?$)){{2,}}"
@@ -21,7 +22,7 @@ def verdict(label: str, given: str, is_boxed: bool) -> bool | None:
     """Whether the answer is right, or None if only mathematics can tell. Text that is not boxed may be prose."""
     label, given = _plain(label), _plain(given)
     ours, theirs = _squeezed(label), _squeezed(given)
-    if ours == theirs:
+    if ours in (theirs, re.sub(_FRACTION, r"\1\3:\2\4", theirs)):  # A label such as 5:12 may be a ratio and no time.
         return True
     if (is_boxed or len(label) <= SHORT) and _one_number_differs(label, given):
         return False

@@ -30,7 +30,11 @@ from mopd.tasks import TASKS, choice
         ("3:2", ["6:4", r"\frac{3}{2}"], ["2:3"]),
         ("2024-01-02", [], ["2024-02-01", "2021"]),
         ("5 million", [r"5 \text{ million}"], [r"5 \text{ billion}"]),
-        ("7", [], [r"\text{not } \ne ?"]),
+        ("7", [r"\approx 7"], [r"\text{not } \ne ?", r"\approx 8"]),
+        ("5:12", [r"\frac{5}{12}", r"\dfrac{5}{12}", "5/12"], [r"\frac{12}{5}", r"\frac{5}{13}"]),
+        ("(e-1)^2", ["e^2-2e+1"], ["e^2-20"]),
+        ("12.100000000000001", ["12.1", r"\frac{121}{10}"], ["12.100001", "12"]),
+        ("0.7999999999999999", ["0.8"], ["0.79"]),
     ],
 )
 def test_math_reads_the_whole_value_in_the_box(label, right, wrong):
@@ -42,6 +46,11 @@ def test_math_reads_the_whole_value_in_the_box(label, right, wrong):
 def test_math_reads_a_time_or_a_list_that_is_not_in_a_box():
     assert [TASKS["math"]("4:30")(f"They leave at 1:00 and meet at {time}.") for time in ("4:30", "4:45")] == [1, 0]
     assert [TASKS["math"]("3, 5, and 8")(text) for text in ("3, 5, and 8", "8", "1, 2, and 8")] == [1, 0, 0]
+
+
+def test_only_a_closing_sentence_that_states_a_value_overrules_the_box():
+    endings = ("above. I hope this helps!", "18 dollars for 3 days, and I hope so.", "$19$. I hope", "9. I hope")
+    assert [TASKS["math"]("18")(rf"\boxed{{18}} The final answer is {end}") for end in endings] == [1, 1, 0, 0]
 
 
 # Each # is a number from 2 to 59, and each @ is a digit.
@@ -87,6 +96,12 @@ def test_math_gives_1_to_any_label_in_a_box_and_0_once_its_value_is_changed(form
         ("__Answer__: _D_", "D"),
         ("Choice: (C)", "C"),
         ("Answer - C", "C"),
+        *((f"Answer: C{end}", "C") for end in ("</b>", " <br>", "<|end|>", "\n\n<why>", "\n> A quote", "\n===")),
+        ("The answer is C => Paris", "C"),
+        ("__Answer: C__", "C"),
+        ("Answer: D\nThe answer is E < V", "D"),
+        *((f"\\boxed{{{box}}}", "C") for box in (r"C\,", "C\n", r"C\ 12", "C 12", "C - Paris")),
+        ("Answer: D\n\\boxed{E - V}", "D"),
         ("Answer: B\nA tempting but wrong choice: C", "B"),
     ],
 )
