@@ -21,6 +21,8 @@ CREDENTIALS = re.compile(r"""(?<=://)(?:[^/\s"]+|[^/\s":\[]*:(?!\d*/)[^\s"@]{1,2
 _SECRET_VARIABLE = re.compile(
     r"(TOKEN|PASSWORD|PASSWD|SECRET|(_|API)KEYS?|_PASS|_PAT)(_?\d+)?$|(^|_)SECRET_(?!(FILE|PATH|DIR|NAME)$)", re.I
 )
+# Such a value in a variable like PROMPT_KEY or EOS_TOKEN is a column's name, a placeholder or a special token.
+_ORDINARY = re.compile(r"(?i:(?!\w*secret)\w*(?:key|token))=(?:[a-z]{,12}|(?=.{,16}$)[a-z]+(?:[_-][a-z]+)+|<.{,30}>)")
 _QUERY = re.compile(r"""(://[^\s"?]{1,2048}\?)[^\s"\\]*=[^\s"\\]*""")
 # The chart's `mopd.refuseSecrets` has the same three patterns. The group is the secret.
 _IN_URL = (
@@ -46,7 +48,7 @@ def hide(value: Any) -> Any:
         return {hide(key): hide(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(hide, value))
-    return _replaced(value, _recent_spellings()) if isinstance(value, str) else value
+    return _replaced(value, _recent_spellings(for_model=True)) if isinstance(value, str) else value
 
 
 def redact(text: str, secrets: list[str] | None = None) -> str:
@@ -119,22 +121,23 @@ def _in_url(text: str) -> list[str]:
     return [secret for groups in found for secret in groups if secret]
 
 
-def _spellings() -> list[str]:
+def _spellings(for_model: bool = False) -> list[str]:
     """Longest first, so that no secret that contains another is left half hidden."""
     secrets = set(known_values)
     for name, value in os.environ.items():
-        secrets.update(_in_variable(name, value, name in known_variables))
+        if not for_model or name in known_variables or not _ORDINARY.fullmatch(f"{name}={value}"):
+            secrets.update(_in_variable(name, value, name in known_variables))
     return sorted({spelling for secret in secrets for spelling in _spell(secret)}, key=len, reverse=True)
 
 
-def _recent_spellings() -> list[str]:
+def _recent_spellings(for_model: bool = False) -> list[str]:
     """Reading the environment is slow. This notices a new variable at once, and a changed one within a second."""
-    return _spellings_at((len(os.environ), len(known_values), len(known_variables), int(time.monotonic())))
+    return _spellings_at((len(os.environ), len(known_values), len(known_variables), int(time.monotonic())), for_model)
 
 
-@functools.lru_cache(1)
-def _spellings_at(_moment: object) -> list[str]:
-    return _spellings()
+@functools.lru_cache(2)
+def _spellings_at(_moment: object, for_model: bool) -> list[str]:
+    return _spellings(for_model)
 
 
 @functools.lru_cache(4096)

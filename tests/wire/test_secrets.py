@@ -13,6 +13,7 @@ import pytest
 from launch.test_submit import plan
 from mopd.base.errors import InputError
 from mopd.base.logs import redact
+from mopd.base.secrecy import hide
 from mopd.config.config_file import build_config
 from mopd.data import Row
 from mopd.data.files import local_copy
@@ -133,6 +134,21 @@ def test_a_secret_is_known_by_its_variables_name_in_any_spelling(monkeypatch, na
     monkeypatch.setenv("TOKENIZERS_FOLDER", "an-ordinary-value")
     spellings = [KEY, repr(KEY), json.dumps(KEY), json.dumps(KEY, ensure_ascii=False), quote(KEY), quote(KEY, safe="")]
     assert MARK not in redact(" ".join(spellings)) and redact("an-ordinary-value") == "an-ordinary-value"
+
+
+def test_a_word_or_a_special_token_in_a_key_or_token_variable_stays_in_what_a_model_reads(monkeypatch):
+    ordinary = {"PROMPT_KEY": "question", "LABEL_KEY": "ground_truth", "SOME_API_KEY": "anything"}
+    ordinary |= {"EOS_TOKEN": "<|endoftext|>"}
+    secret = {
+        "DB_PASSWORD": "sunshine",
+        "A_KEY": "abc12345",
+        "A_TOKEN": "qwertyuiopasdfghjkl",
+        "SECRET_KEY": "moonlight",
+    }
+    for name, value in (ordinary | secret).items():
+        monkeypatch.setenv(name, value)
+    assert hide(list(ordinary.values())) == list(ordinary.values())
+    assert {*hide(list(secret.values())), redact("anything")} == {"<redacted>"}
 
 
 def test_an_error_has_no_secret_of_a_url_in_the_environment_or_of_the_config(tmp_path, monkeypatch):
