@@ -53,10 +53,10 @@ class Player:
                 reply := await self.engine.generate(replace(first, prompt=history, max_tokens=limit, seed=seed))
             )
             turns.append({"role": "assistant", "content": (text := await self._text(reply.tokens))})
-            calls, answers = await self.tools.answer(reply, len(results)) if self.tools else ({}, [])
-            turns[-1] |= calls
-            results += answers
             try:
+                calls, answers = await self.tools.answer(reply, len(results)) if self.tools else ({}, [])
+                turns[-1] |= calls
+                results += answers
                 if referee.task in TASKS:
                     text = as_graded(text, first.stop, self._is_reasoning(history, referee.row, len(parts) == 1))
                 turn = Turn(answers) if answers and not reply.truncated else await referee.respond(text)

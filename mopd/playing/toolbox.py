@@ -13,6 +13,7 @@ from mopd.models.tokenizer import Tokenizer
 from mopd.models.tool_calls import Call, CallReader, call_id
 from mopd.tasks import hosts, user_code
 from mopd.tasks.tools import load_tools, tool_job
+from mopd.tasks.worker_process import NotLoadedError
 
 # The kinds of tool error. An invalid call is the model's fault, and never reaches a function.
 INVALID = ("malformed", "unknown", "arguments")
@@ -41,6 +42,7 @@ class Toolbox:
         """Returns the fields of the reply's message that describe its calls, and a tool's message for each call.
 
         `made` is the number of earlier calls in the episode. The calls of one reply run at the same time.
+        Raises NotLoadedError if a tool cannot be loaded, since the model is not to be marked down for that.
         """
         words, calls = self._reader.read(reply.tokens, self._schemas)
         if reply.truncated:  # The last call may lack some of its arguments, and the model had more to say.
@@ -63,6 +65,8 @@ class Toolbox:
             return self._message(number, name, cause, "unknown")
         try:
             result = await hosts.do("tools", tool_job(self._locations[call.name], call.arguments, self._seconds))
+        except NotLoadedError as error:
+            raise NotLoadedError(f"the tool {self._locations[call.name]} was not loaded: it {error}") from None
         except user_code.TimedOutError:
             return self._message(number, name, f"{name} gave no answer in {self._seconds:g} s.", "timeout")
         except user_code.TaskError as error:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Literal
 
-from mopd.tasks.worker_process import Call, GoesOnError, LostError, WorkerProcess
+from mopd.tasks.worker_process import Call, GoesOnError, LostError, WorkerProcess, loading
 from mopd.tasks.workers import Job, Workers
 
 # A host reports a timeout itself. One that has not done so this long afterwards is stuck as a whole.
@@ -48,7 +48,8 @@ class Host:
             load = self._loads.get(job.name)
             if not load or (load.done() and load.exception()):
                 load = self._loads[job.name] = self._process.ask(job.load, job.load_seconds)
-            loaded = await self._result(load, job.load_seconds)
+            with loading():
+                loaded = await self._result(load, job.load_seconds)
             return await self.call(job.call, job.seconds) if job.call else loaded
 
     async def call(self, call: Call, seconds: float) -> Any:

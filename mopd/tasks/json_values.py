@@ -23,8 +23,8 @@ def as_json(value: Any) -> Any:
         return list(map(as_json, value))
     if dataclasses.is_dataclass(value):
         return {field.name: as_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if hasattr(value, "tolist"):  # NumPy's and torch's arrays and numbers
-        return as_json(value.tolist())
+    if hasattr(value, "tolist"):  # NumPy's and torch's arrays and numbers. A pandas Series also has labels.
+        return as_json(list(value.items()) if hasattr(value, "items") else value.tolist())
     if not isinstance(value, Iterator):  # It may have no end.
         with suppress(ValueError):
             return as_json(to_jsonable_python(value))  # dates, decimals, paths, enums and pydantic's models

@@ -8,9 +8,9 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 from queue import SimpleQueue
 from typing import Any
@@ -32,6 +32,20 @@ class GoesOnError(TimedOutError):
 
 class LostError(TaskError):
     """The worker ended while it had several calls, so this one may not be at fault."""
+
+
+class NotLoadedError(TaskError):
+    """The user's code could not be loaded in the worker, so the call was never made."""
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    try:
+        yield
+    except LostError:
+        raise
+    except TaskError as error:
+        raise NotLoadedError(str(error)) from None
 
 
 class WorkerProcess:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mopd.tasks import user_code
-from mopd.tasks.worker_process import Call, WorkerProcess
+from mopd.tasks.worker_process import Call, WorkerProcess, loading
 
 # Starting Python and importing a function's libraries do not count against its time.
 LOAD_SECONDS = 120.0
@@ -55,7 +55,8 @@ class Workers:
         if not hasattr(mine, "process") or mine.process.has_ended:
             mine.process, mine.loaded = WorkerProcess(together=False), {}
         if job.name not in mine.loaded:
-            mine.loaded[job.name] = _answer(mine.process, job.load, job.load_seconds)
+            with loading():
+                mine.loaded[job.name] = _answer(mine.process, job.load, job.load_seconds)
         return _answer(mine.process, job.call, job.seconds) if job.call else mine.loaded[job.name]
 
 

@@ -79,12 +79,20 @@ def test_a_tools_result_is_json_or_an_error(tmp_path, chatty, file):  # noqa: F8
         "{'found': numpy.False_, numpy.int64(3): numpy.arange(2)}": {"found": False, "3": [0, 1]},
         "[numpy.float32(0.5), (1,), {2}, Point(numpy.int8(1))]": [0.5, [1], [2], {"x": 1}],
         "[datetime.date(2020, 1, 2)]": ["2020-01-02"],
+        "__import__('pandas').Series([5, 6], ['Oslo', 'Rome'])": [["Oslo", 5], ["Rome", 6]],
     }
     refused = {"(n for n in [1])": "generator", "[object()]": "object", "iter(int, 1)": "iterator", "[1e999]": "inf"}
     said = tool_results(tmp_path, chatty, file, *values, *refused)
     assert list(map(json.loads, said[: len(values)])) == list(values.values())
     for error, cause in zip(said[len(values) :], refused.values(), strict=True):
         assert error.startswith("Error: run returned ") and cause in error and "0x" not in error
+
+
+def test_a_tool_that_its_host_cannot_load_fails_the_episode_and_is_not_the_models_error(tmp_path, chatty):  # noqa: F811
+    (file := tmp_path / "once.py").write_text(f"open({str(tmp_path / 'lock')!r}, 'x').close()\n{CODE}")
+    config = configure(tmp_path, chatty.name, f"domains.a.tools=['{file}:run']")
+    sample = play(config, chatty, calling("run", code="5"), "5")
+    assert sample.failed and sample.reward is None and "Error" not in chatty.decode(sample.response)
 
 
 @pytest.mark.parametrize(

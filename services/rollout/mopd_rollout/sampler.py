@@ -22,6 +22,7 @@ from mopd.playing.toolbox import toolbox
 from mopd.scorers import Scorer, create_scorer
 from mopd.scorers.teacher import NO_PROBABILITY as NO_PROBABILITY  # a released name of this module
 from mopd.tasks.user_code import TaskError
+from mopd.tasks.worker_process import NotLoadedError
 from mopd.v1.buffer_pb2 import Lease
 from mopd.wire.causes import ENVIRONMENT_FAILED, REWARD_FAILED
 from mopd.wire.clients.teacher import NonFiniteScoresError, TeacherClient
@@ -140,7 +141,7 @@ class Sampler:
         if sample.logprobs is None or not np.isfinite(sample.logprobs).all():
             raise DropError("sampler_not_finite", f"{row.where}: the student's log-probabilities are not finite")
         fields = sample_fields(sample.id, sample.domain)
-        if episode.failure and referee.environment is not None:
+        if isinstance(episode.failure, NotLoadedError) or (episode.failure and referee.environment is not None):
             raise DropError(ENVIRONMENT_FAILED, str(episode.failure))
         # An answer that stalls the grader scores 0. If it were dropped, the model would never be penalised for it.
         if isinstance(episode.failure, UngradedError):
