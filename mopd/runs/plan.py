@@ -51,7 +51,7 @@ def plan_run(config: RunConfig, divide: Callable[[RunConfig], Divided] = divide_
                 limits.append(Choice({key: limit}, f"The domain's longest label has {longest:,} tokens."))
         if name not in labels or config.evaluation.max_tokens:
             warnings += _check_given_limit(config, name, rows, tokenizer, longest, has_begun=bool(manifest))
-    fixes = list_fixes(config, divided.choices, limits) if is_from_before_plans(manifest) else []
+    fixes = list_fixes(config, rows, divided.choices, limits) if is_from_before_plans(manifest) else []
     return Plan(with_choices(config, settings_of(limits)), rows, labels, [*divided.choices, *limits], warnings, fixes)
 
 

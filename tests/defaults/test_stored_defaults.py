@@ -8,6 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from launching import read_json, read_lines
+from mopd.runs.dividing import divide_rows
+from mopd.runs.fixes import list_fixes
+from support import make_config, write_rows
 
 
 @pytest.fixture
@@ -47,3 +50,20 @@ def test_one_that_a_fault_touched_goes_on_with_the_fix_and_says_so(stored, train
     assert [line["prompt"] for line in base] == [line["prompt"] for line in last]
     assert (summary["verdict"]["rows"], [evaluation["version"] for evaluation in summary["evaluations"]]) == (12, [3])
     assert "resuming after update 3" in train(stored / "touched.yaml", "training.updates=4", mirror)
+
+
+@pytest.mark.parametrize(
+    ("row", "overrides", "said"),
+    [
+        ({"prompt": "1 2"}, [], None),
+        ({"prompt": "1 2", "system_prompt": "3"}, [], "The model reads the `system_prompt` of a's rows"),
+        ({"prompt": "1 2", "system_prompt": "3"}, ["domains.a.ignore_columns=[system_prompt]"], None),
+        ({"instruction": "1", "input": "2", "context": "3"}, [], "The model reads the `context` of a's rows"),
+        ({"prompt": "1 2", "label": "7"}, ["domains.a.task=math"], "The task of a marks only the answer"),
+    ],
+)
+def test_a_stored_run_is_told_if_its_rows_are_read_or_graded_otherwise(tmp_path, models, row, overrides, said):
+    data = [f"domains.a.train={write_rows(tmp_path / 'rows.jsonl', [row])}", "domains.a.eval=null"]
+    config = make_config(tmp_path, models, *data, "domains.a.task=null", *overrides)
+    changes = [fix.change for fix in list_fixes(config, divide_rows(config).rows, [], [])]
+    assert [change.startswith(said) for change in changes] == [True] * bool(said)
