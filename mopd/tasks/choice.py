@@ -17,12 +17,15 @@ _LETTER = (
     rf"{_OPEN}([B-HJ-Z](?![^\W_]|['-])|A(?= (?:because\b|since\b|as\b|is\b|[A-Z0-9]))|[A-Za-z](?={_ENDS})(?!['.]\w))"
     + _NO_FORMULA
 )
-# Only at the start of a line does "Choice:" state the answer. Elsewhere it may be one that is ruled out.
-_STATED = re.compile(
-    r"(?im:(?<![^\W_])(?:answer|(?:correct|best|right|final) (?:option|choice))|^[\s*_#]{0,5}(?:option|choice))"
+_ANSWER = r"(?i:(?<![^\W_])(?:answer|(?:correct|best|right|final) (?:option|choice)))"
+_IS = (
     r"[*_]{0,2}(?i:\s{0,3}(?:is|would be|must be)\b:?|\s{0,3}[:=]| [-\u2013\u2014] )"
-    rf"(?i:{_OPEN}(?:option|choice))?{_LETTER}"
+    rf"(?i:{_OPEN}(?:option|choice))?"
 )
+_STATED = re.compile(_ANSWER + _IS + _LETTER)
+# These count only if nothing else is stated. "Choice:" may begin one that is ruled out, and "C = 12" may be a formula.
+_HEADED = re.compile(r"(?im:^[\s*_#]{0,5}(?:option|choice))" + _IS + _LETTER)
+_VALUED = re.compile(rf"{_ANSWER}{_IS}{_OPEN}([A-J])(?= {{0,3}}= {{0,3}}[-$]?\d)")
 # A box holds a choice if the letter is alone in it, or is followed by its option's text.
 _BOXED = re.compile(
     rf"\\boxed\{{(?i:{_OPEN}(?:option|choice))?{_OPEN}([A-Za-j])"
@@ -49,7 +52,8 @@ def chosen(response: str) -> str | None:
         return None
     text = text if len(text) <= 2 * END_CHARS else f"{text[:END_CHARS]}\n{text[-END_CHARS:]}"
     own = text.partition("\nQuestion:")[0]
-    if stated := sorted([*_STATED.finditer(own), *_BOXED.finditer(own)], key=re.Match.end):
+    plain = [*_STATED.finditer(own), *_BOXED.finditer(own)]
+    if stated := sorted(plain or [*_HEADED.finditer(own), *_VALUED.finditer(own)], key=re.Match.end):
         found = stated[-1]
     elif first := _ALONE.fullmatch(text.partition("\n")[0].strip()):  # A base model goes on to another question.
         return first[1].upper()
