@@ -42,7 +42,7 @@ class Health:
         self._lasted: dict[str, Counter[str]] = defaultdict(Counter)  # by domain and kind, in updates
         self._patience = min(PATIENCE, max(1, config.training.updates // 4))
         # Stopping a manual run only saves time, and one that is far from its teacher may recover after a long stumble.
-        self._endurance = PATIENCE if config.is_auto else max(PATIENCE, config.training.updates // 4)
+        self._endurance = PATIENCE if config.is_auto else max(PATIENCE, config.training.updates // 2)
         self._best_reward: dict[str, float] = {}
         self._lowest: dict[str, dict[str, float]] = defaultdict(dict)  # by domain, its KL and its loss
         self._opening: dict[str, dict[str, float]] = {}  # by domain, the figures of its first update alone

@@ -13,3 +13,4 @@ variants:
     objective: {type: topk_kl, direction: forward}
   reverse:
     objective: {type: topk_kl, direction: reverse}
+    training.schedule.warmup_updates: 30  # Without this, the student's answers can turn to noise for good.

@@ -151,14 +151,14 @@ def test_a_last_evaluation_that_has_fallen_goes_back_to_the_latest_sound_one(tmp
 
 
 def test_a_corrected_reward_that_is_lower_is_no_collapse(tmp_path, models):
-    grpo = make_config(tmp_path, models, "objective={type: grpo, group_size: 4}", "training.updates=60")
-    before = [(0, {"reward": 0.9}, {})] * 40
-    assert watched(grpo, before + [(0, {"reward": 0.2}, {})] * 20).ruin
-    assert not watched(grpo, before + [(0, {"reward": 0.2}, {"scoring": 1})] * 20).ruin
+    grpo = make_config(tmp_path, models, "objective={type: grpo, group_size: 4}", "training.updates=80")
+    before = [(0, {"reward": 0.9}, {})] * 30
+    assert watched(grpo, before + [(0, {"reward": 0.2}, {})] * 50).ruin
+    assert not watched(grpo, before + [(0, {"reward": 0.2}, {"scoring": 1})] * 50).ruin
 
 
 def test_a_long_manual_run_is_given_time_to_recover_from_a_stumble(tmp_path, models):
     config = make_config(tmp_path, models, "training.updates=300")
     start, wild = [(1, {"reverse_kl": 0.9}, {})] * 3, [(2, {"reverse_kl": 6}, {})]
-    assert not watched(config, start + wild * 60).ruin
-    assert "diverged" in watched(config, start + wild * 80).ruin
+    assert not watched(config, start + wild * 140).ruin
+    assert "diverged" in watched(config, start + wild * 160).ruin
