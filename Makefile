@@ -25,6 +25,11 @@ test: setup
 	scripts/need.sh weed seaweedfs
 	.venv/bin/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
+# Long whole runs through the command line: campaigns, a user's own data, killed services and a lost terminal.
+test-runs: setup
+	scripts/need.sh redis-server
+	.venv/bin/pytest --numprocesses 2 --dist worksteal tests/run_lane $(ARGS)
+
 # The Python API in a real notebook, in a thread, and in scripts that fail or are interrupted.
 test-python: setup
 	.venv/bin/pytest --numprocesses 2 --dist worksteal tests/python_lane $(ARGS)

@@ -9,7 +9,9 @@ from contextlib import contextmanager, suppress
 
 import psutil
 import yaml
+from typer.testing import CliRunner
 
+from mopd.cli import app
 from support import recipe
 
 MOPD = [sys.executable, "-m", "mopd"]
@@ -27,6 +29,13 @@ def mopd(*arguments, status=0, seconds=280):
     assert result.returncode == status, result.stdout + result.stderr
     assert "Traceback" not in result.stderr
     return result
+
+
+def command(*arguments):
+    """In this process, which has imported torch already."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
 
 
 def read_lines(path):

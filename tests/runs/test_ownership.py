@@ -5,8 +5,7 @@ import shutil
 import pytest
 import torch
 
-from launch.test_own_data import command
-from launching import mopd, read_json, read_lines
+from launching import command, mopd, read_json, read_lines
 from mopd.base.errors import InputError, RunError
 from mopd.base.run_folder import RunFolder, atomic_folder, seal
 from mopd.base.storage import filesystem

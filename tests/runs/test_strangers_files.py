@@ -8,8 +8,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from launch.test_own_data import command
-from launching import read_json
+from launching import command, read_json
 from mopd.base.errors import InputError
 from mopd.base.run_folder import seal
 from mopd.config.config_file import load_config

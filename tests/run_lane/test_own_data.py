@@ -10,12 +10,10 @@ import torch
 import yaml
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from typer.testing import CliRunner
 
-from launching import mopd, read_json, read_lines
+from launching import command, mopd, read_json, read_lines
 from mopd.base.errors import InputError
 from mopd.checks.check import check
-from mopd.cli import app
 from mopd.config.config_file import load_config
 from mopd.data import domain_rows
 from mopd.launch.pods.sglang_files import find_served
@@ -30,13 +28,6 @@ DOMAIN = {
     "samples_per_update": 8,
 }
 CPU = {"engine": {"device": "cpu"}}
-
-
-def command(*arguments):
-    """In this process, which has imported torch already."""
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stdout
 
 
 def write_config(path, **tree):
