@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-fast lint format protos test-demo test-tictactoe chaos test-sglang test-gpu test-install constraints
 .PHONY: bench bench-gpu images test-cluster test-monitoring chart-schema dashboards docs test-models test-oldest test-earlier
-.PHONY: test-python site bench-combining bench-scale bench-limits test-vllm
+.PHONY: test-runs test-python site bench-combining bench-scale bench-limits test-vllm
 
 setup: .venv/.installed
 
