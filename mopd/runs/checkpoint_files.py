@@ -3,7 +3,7 @@
 import io
 import pickle
 from dataclasses import is_dataclass
-from enum import Enum
+from enum import Enum, EnumType
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +33,21 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in INERT:
             return super().find_class(module, name)
+        if (module, name) == ("builtins", "getattr"):
+            return _member
         found = vars(torch if module == "torch" else dcp.metadata).get(name)
         is_record = isinstance(found, type) and (is_dataclass(found) or issubclass(found, Enum))
         if (module == "torch" and isinstance(found, torch.dtype)) or (module == RECORDS and is_record):
             return found
         raise ForeignError(f"its .metadata names {module}.{name}")
+
+
+def _member(home: Any, name: str) -> Enum:
+    """Takes the place of `getattr`, with which the first releases of Python 3.11 pickle an enum's member."""
+    if not (isinstance(home, EnumType) and name in home.__members__):
+        raise ForeignError(f"its .metadata reads the attribute {name}")
+    member: Enum = home[name]
+    return member
 
 
 class _Reader(dcp.FileSystemReader):

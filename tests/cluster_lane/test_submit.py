@@ -15,11 +15,11 @@ from support import recipe, write_model
 
 # It holds the run in its first update until the test has seen it there.
 REWARD = """
-import os, sys, time
+import os, socket, time
 from points import POINTS
 
 def score(response, row):
-    while "mopd_rollout" in sys.modules and not os.path.exists("/data/go"):
+    while "rollout" in socket.gethostname() and not os.path.exists("/data/go"):
         time.sleep(0.2)
     return POINTS  # {{ .Release.Name }} $(HOME)
 """
@@ -68,7 +68,7 @@ def test_a_run_with_the_users_task_is_submitted_watched_and_fetched(namespace, t
     models = {name: write_model(inputs / name, seed) for seed, name in enumerate(["student", "left"])}
     config = recipe(inputs, models | {"right": None})
     del config["teachers"]["right"], config["domains"]["b"], config["domains"]["a"]["eval"]
-    config["domains"]["a"]["task"] = "reward.py:score"
+    config["domains"]["a"] |= {"task": "reward.py:score", "grade_training": True}
     config |= {"output": "runs/tiny", "timeouts": {"reward": 600}}
     (tmp_path / "run.yaml").write_text(yaml.safe_dump(config))
     (tmp_path / "reward.py").write_text(REWARD)

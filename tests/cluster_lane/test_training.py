@@ -15,6 +15,9 @@ import os, time
 def paced(response, row):
     time.sleep(0 if os.path.exists("/runs/hurry") else 2)
     return float("7" in response)
+
+def varied(response, row):
+    return sum(response.encode()) % 2
 """
 CALL_THE_BUFFER = """
 import grpc
@@ -110,7 +113,7 @@ def tiny(namespace, tmp_path):
 def test_a_run_survives_the_loss_of_each_kind_of_pod(namespace, tiny):
     config = tiny.values["config"]
     config["restarts"] = 0  # One spent retry would fail the Job.
-    config["domains"]["a"]["task"] = "./reward.py:paced"
+    config["domains"]["a"] |= {"task": "./reward.py:paced", "grade_training": True}
     config["training"] |= {"updates": UPDATES, "ranks": 2, "max_lag": 0, "eval_every": 0, "checkpoint_every": 0}
     config["rollout"]["replicas"] = 2
     tiny.values["trainer"] = {"nodes": 2}
@@ -178,11 +181,11 @@ def test_bad_input_fails_at_once_with_its_cause_and_an_upgrade_mends_it(namespac
         "system_prompt": "1",
         "prompt_template": "{{ text }}",
         "completion_template": "{{ answer }}",
-        "task": "math",
+        "task": "./reward.py:varied",
         "max_tokens": 2,
         "samples_per_update": 8,
     }
-    config["domains"]["b"] = {"eval": config["domains"]["b"]["eval"], "task": "exact"}
+    config["domains"]["b"] = {"eval": config["domains"]["b"]["eval"], "task": "math", "fields": {"label": "completion"}}
     config["training"] = {"epochs": 1.5, "device": "cpu"}
     config |= {"evaluation": {"samples": 2, "temperature": 1, "top_p": 0.9}, "tracking": {"keep_rollouts": True}}
     right, config["domains"]["a"]["train"] = config["domains"]["a"]["train"], "/runs/inputs/missing.jsonl"
@@ -214,7 +217,7 @@ def test_bad_input_fails_at_once_with_its_cause_and_an_upgrade_mends_it(namespac
     assert until("the Job to end", tiny.ending)["type"] == "Complete"
     assert len(tiny.read("metrics.jsonl")) == 3 and len(tiny.read("samples/rollouts-*")) == 24
     summary = json.loads(tiny.shell("cat /runs/mopd/summary.json"))
-    assert len(summary["merge"]["trials"]) == 3 and summary["eval"]["a"]["failed"] == 0
+    assert len(summary["merge"]["trials"]) == 3 and [s["failed"] for s in summary["eval"].values()] == [0, 0]
     assert [(s["prompts"], list(s["pass_at_k"])) for s in summary["eval"].values()] == [
         (4, ["1", "2"]),
         (6, ["1", "2"]),

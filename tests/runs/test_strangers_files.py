@@ -12,6 +12,7 @@ from launching import command, read_json
 from mopd.base.errors import InputError
 from mopd.base.run_folder import seal
 from mopd.config.config_file import load_config
+from mopd.runs.checkpoint_files import ForeignError, read_metadata
 from mopd.runs.decisions import settled
 from mopd.runs.export import export
 from test_released import stored  # noqa: F401
@@ -40,6 +41,26 @@ def test_a_checkpoints_metadata_runs_no_code(saved, tmp_path, digests):  # noqa:
         with pytest.raises(InputError, match=r"update-000003.*\.metadata names _?io\.open"):
             read()
     assert not mark.exists() and saved.folder.saved_updates() == [1, 2, 3]
+
+
+class Member:
+    """Python 3.11.2, which Debian 12 has, pickles an enum's member in this way."""
+
+    def __init__(self, home, name):
+        self.arguments = home, name
+
+    def __reduce__(self):
+        return getattr, self.arguments
+
+
+def test_getattr_in_a_checkpoints_metadata_reaches_the_members_of_an_enum_and_nothing_else(tmp_path):
+    formats = dcp.metadata._MEM_FORMAT_ENCODING
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(Member(formats, "TORCH_CONTIGUOUS_FORMAT")))
+    assert read_metadata(tmp_path) is formats.TORCH_CONTIGUOUS_FORMAT
+    for other in (Member(formats, "__class__"), Member(dcp.Metadata, "__init__")):
+        (tmp_path / ".metadata").write_bytes(pickle.dumps(other))
+        with pytest.raises(ForeignError):
+            read_metadata(tmp_path)
 
 
 def test_a_checkpoints_optimiser_settings_run_no_code(saved, tmp_path):  # noqa: F811
