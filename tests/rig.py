@@ -92,6 +92,8 @@ async def rig(config):
             host = await stack.enter_async_context(teacher_service(config, *names))
             clients |= {name: TeacherClient(name, host.address, RetryPolicy()) for name in names}
             addressed |= {name: addressed[name].model_copy(update={"address": host.address}) for name in names}
+        for client in clients.values():  # As in a replica, so that no prompt waits for this and misses its batch.
+            await client.description(60)
         config = config.model_copy(update={"teachers": addressed})
         tokenizer = Tokenizer(config.student, config.sampling)
         engine = await create_engine(
