@@ -1,11 +1,15 @@
 """How many tokens a response needs if it is to spell a row's label."""
 
+from __future__ import annotations
+
 import heapq
 import math
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
-from mopd.data import Row
-from mopd.models.tokenizer import Tokenizer
+if TYPE_CHECKING:  # The launcher reads `limit_for`, and must not wait for transformers to be imported.
+    from mopd.data import Row
+    from mopd.models.tokenizer import Tokenizer
 
 # Only this many of a split's labels are tokenised: the longest, by bytes.
 LONGEST_LABELS = 256
