@@ -49,7 +49,8 @@ def test_a_rank_that_is_stopped_has_all_of_its_time_to_save(tmp_path):
 def test_two_ranks_share_their_weights_in_memory_and_checkpoint_when_they_are_stopped(tmp_path, models):
     config = write_config(tmp_path, models)
     objective = "objective={type: grpo, group_size: 4, entropy_coeff: 1}"  # It needs no teacher, and so starts sooner.
-    settings = [objective, "training.ranks=2", "training.max_lag=0"]
+    (tmp_path / "reward.py").write_text("def varied(response, row):\n    return sum(response.encode()) % 2\n")
+    settings = [objective, "training.ranks=2", "training.max_lag=0", f"domains.a.task={tmp_path}/reward.py:varied"]
     with launched(config, *settings, *ENDLESS, "rollout.weights=memory") as run:
         run.wait_for_update(3)
         assert [path.name for path in (run.output / "weights").iterdir()] == ["0001-000000"]

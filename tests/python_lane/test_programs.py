@@ -96,7 +96,7 @@ def test_a_notebook_trains_with_a_lambda_as_its_reward():
 
 def test_a_thread_trains_quietly_with_a_closure_in_the_grading_workers(tmp_path):
     (tmp_path / "code").mkdir()
-    (tmp_path / "code/neighbour.py").write_text("def words(text):\n    return len(text.split())\n")
+    (tmp_path / "code/neighbour.py").write_text("def total(text):\n    return sum(text.encode())\n")
     done = run_script(
         tmp_path,
         """
@@ -106,7 +106,7 @@ import neighbour
 def scaled(factor):
     def reward(response, row):
         signal.signal(signal.SIGALRM, signal.SIG_DFL)  # Only a worker's main thread may do this.
-        return factor * neighbour.words(response)
+        return factor * neighbour.total(response)
     return reward
 
 overrides, before = {"domains.a.task": scaled(0.125), "grading.own_functions": "process"}, handlers()
@@ -118,7 +118,7 @@ assert "torch" not in __import__("sys").modules
     )
     assert (done.stdout, done.stderr) == ("", "")
     answers = launching.read_lines(tmp_path / "run/samples/version-000002.jsonl")
-    assert answers and all(answer["reward"] == len(answer["response"].split()) / 8 for answer in answers)
+    assert answers and all(answer["reward"] == sum(answer["response"].encode()) / 8 for answer in answers)
     # None of these has the function.
     for command in ("verify", "report", "compare"):
         launching.mopd(command, "run")
