@@ -13,7 +13,7 @@ REWARD = """
 import os, time
 
 def paced(response, row):
-    time.sleep(0 if os.path.exists("/runs/hurry") else 2 if os.path.exists("/runs/probed") else 12)
+    time.sleep(0 if os.path.exists("/runs/hurry") else 2)
     return float("7" in response)
 
 def varied(response, row):
@@ -126,7 +126,6 @@ def test_a_run_survives_the_loss_of_each_kind_of_pod(namespace, tiny):
     )
 
     rollouts = until("both replicas", lambda: len(ready := namespace.ready_pods("rollout")) == 2 and ready)
-    tiny.shell("touch /runs/probed")
     namespace.kubectl("delete", "pod", rollouts[0])
     for role in ("teacher", "buffer"):
         tiny.delete(namespace.ready_pods(role)[0])
