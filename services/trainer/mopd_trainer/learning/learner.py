@@ -18,7 +18,7 @@ from mopd.base.order import derive_seed
 from mopd.base.system import reusing_memory
 from mopd.config import TrainingConfig
 from mopd.config.phase import Phase
-from mopd.models import batching, flops
+from mopd.models import batching, cores, flops
 from mopd.models.packed import packing
 from mopd.samples.encoding import read_ahead
 from mopd.samples.prompt import Prompt
@@ -82,6 +82,7 @@ class Learner:
         self._size = 0.0  # the norm of the weights after the last update
         self.before_change: Callable[[], object] = lambda: None  # called before an update first changes the weights
 
+    @cores.working()
     def step(self, update: int, groups: Sequence[Outlines]) -> Step:
         """Trains on the whole batch, which every rank holds. If it is interrupted, the weights are unchanged."""
         head = self._heads[warms_up := update <= self._training.teacher_warmup]
@@ -125,6 +126,7 @@ class Learner:
         routing = routing or self.student.routing.figures()
         return Step(loss, norm, rate, skipped, domain_weights, sums, growth, self._flops, self._peak, warms_up, routing)
 
+    @cores.working()
     @torch.no_grad()
     def losses(self, samples: Sequence[Outline]) -> list[float]:
         """Each sample's cross-entropy, summed over its active tokens. Every rank holds the samples."""
