@@ -67,7 +67,8 @@ class EngineConfig(TeacherEngineConfig):
     """An engine that is given a model's weights, and new ones from a folder. Only such an engine runs the student."""
 
     dtype: Precision = "auto"
-    """The engine's precision. `auto` is `float32` with the torch engine on a CPU, and `bfloat16` otherwise."""
+    """The engine's precision. With the torch engine, `auto` is [the fastest safe type](models.md#precision), and
+    otherwise `bfloat16`."""
     memory_share: MemoryShare | None = None
     """The fraction of each GPU's memory that the engine may use."""
 

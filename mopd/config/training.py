@@ -114,8 +114,7 @@ class TrainingConfig(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """The kind of device to train on. `auto` uses GPUs if there are any."""
     dtype: Precision = "auto"
-    """The precision of the arithmetic. `auto` is `bfloat16` on a GPU and `float32` on a CPU. Trained weights are always
-    kept in fp32."""
+    """The precision of the arithmetic. `auto` is [the fastest safe type](models.md#precision)."""
     activation_checkpointing: bool = False
     """Whether to save memory by recomputing each layer's activations in the backward pass."""
     pack: bool = True

@@ -27,6 +27,10 @@ def wanted(name: str, device: torch.device) -> bool:
     return device.type == "cuda" or _listed(name, SWITCHED_ON)
 
 
+def is_switched_off(name: str) -> bool:
+    return _listed(name, SWITCHED_OFF)
+
+
 def proves(name: str, fast: Results, general: Results, dtype: torch.dtype) -> bool:
     """Whether `fast` runs and returns the tensors that `general` returns, when both compute in `dtype`."""
     expected = general()
@@ -35,7 +39,7 @@ def proves(name: str, fast: Results, general: Results, dtype: torch.dtype) -> bo
 
 def passes(name: str, fault: Callable[[], str | None]) -> bool:
     """Runs `fault`, which tries the fast path and returns any problem. Records and returns whether the path passed."""
-    if _listed(name, SWITCHED_OFF):
+    if is_switched_off(name):
         verdicts[name] = f"{SWITCHED_OFF} switches it off"
         return False
     verdicts[name] = USED  # A path that gives up in the course of its trial replaces this.

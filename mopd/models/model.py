@@ -53,10 +53,6 @@ def pick_device(name: str) -> torch.device:
     return device
 
 
-def pick_dtype(name: str, device: torch.device) -> torch.dtype:
-    return torch.bfloat16 if name == "bfloat16" or (name == "auto" and device.type == "cuda") else torch.float32
-
-
 def limit_memory(device: torch.device, share: float | None) -> None:
     """Keeps this process's caching allocator from crowding out the roles that share its GPU."""
     if share is not None and device.type == "cuda":

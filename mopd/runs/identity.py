@@ -51,6 +51,7 @@ MAY_CHANGE = (
     "training.sequence_ranks",
     "training.expert_ranks",
     "training.device",
+    "training.dtype",
     "training.memory_share",
     "training.activation_checkpointing",
     "training.offload_optimizer",

@@ -12,6 +12,7 @@ from mopd.engines.torch.caches import STEPS, width_for
 from mopd.engines.torch.engine import TorchEngine
 from mopd.hub import load_model_config, quantization
 from mopd.models.model import ACTIVATIONS, CHUNK_LOGITS, pick_device
+from mopd.models.precision import pick_dtype
 from mopd.models.shape import Shape
 from mopd.models.stored.stored_model import StoredModel
 from mopd.weights.route import UnavailableError
@@ -33,6 +34,8 @@ class TorchBackend(Backend[TorchEngineConfig]):
         """It copies one tensor at a time into the model, which keeps its compiled code and its CUDA graphs."""
         module = engine.model.module
         if served.lora or quantization(load_model_config(source)):
+            return False
+        if await asyncio.to_thread(pick_dtype, self.config.dtype, module.device, source) != module.dtype:
             return False
         stored = await asyncio.to_thread(StoredModel, source, module.dtype)
         if (tensors := _Parameters(stored)).keys() != dict(module.named_parameters()).keys():

@@ -24,7 +24,8 @@ from mopd.engines.torch.past_turns import PastTurns
 from mopd.engines.torch.trials import best_decoder
 from mopd.hub import load_module
 from mopd.models import lora, stops
-from mopd.models.model import CausalModel, limit_memory, pick_device, pick_dtype
+from mopd.models.model import CausalModel, limit_memory, pick_device
+from mopd.models.precision import adopt_dtype
 from mopd.models.token_rows import ServedRows
 from mopd.samples.prompt import Prompt
 from mopd.weights.route import UnavailableError
@@ -71,7 +72,7 @@ class TorchEngine:
     def create(cls, config: TorchEngineConfig, served: Served) -> "TorchEngine":
         device = pick_device(config.device)
         limit_memory(device, config.memory_share)
-        module = load_module(served.source, pick_dtype(config.dtype, device))
+        module = load_module(served.source, adopt_dtype(config.dtype, device, served.source))
         if served.lora:
             lora.add_adapter(module, served.lora, served.source)
         alone = [name for name, adapter in served.adapters.items() if lora.unusual(adapter)]

@@ -15,7 +15,8 @@ from mopd.base.system import kill_family
 from mopd.config import EngineConfig, ModelConfig, RolloutConfig, RunConfig, TrainingConfig
 from mopd.models import fast_paths, flops
 from mopd.models.devices import driver_cuda, quick, why_no_cuda
-from mopd.models.model import pick_device, pick_dtype
+from mopd.models.model import pick_device
+from mopd.models.precision import cpu_multiplies_bf16
 from mopd.runs.hardware import describe_hardware
 
 PACKAGES = (
@@ -87,9 +88,11 @@ def _describe(device: torch.device) -> str:
 
 
 def _rates(device: torch.device) -> Iterator[Line]:
-    dtype, on_gpu = pick_dtype("auto", device), device.type == "cuda"
-    rate = flops.matrix_rate(device, dtype, 8192 if on_gpu else 1024)
-    yield Line("matrix product", f"{rate / 1e9:,.0f} GFLOP/s in {str(dtype).removeprefix('torch.')}")
+    on_gpu = device.type == "cuda"
+    types = ["bfloat16"] if on_gpu else ["float32", "bfloat16"] if cpu_multiplies_bf16() else ["float32"]
+    for name in types:
+        rate = flops.matrix_rate(device, getattr(torch, name), 8192 if on_gpu else 1024)
+        yield Line("matrix product", f"{rate / 1e9:,.0f} GFLOP/s in {name}")
     source, target = torch.ones(2, 2**28 if on_gpu else 2**25, device=device)
     rate = 2 * source.nbytes / flops.best_seconds(lambda: target.copy_(source))
     yield Line("memory", f"{rate / 1e9:,.1f} GB/s read and written in a copy")

@@ -19,8 +19,9 @@ from mopd.config import Needs, RolloutConfig, StudentConfig, TrainingConfig
 from mopd.models import lora, token_rows
 from mopd.models.architecture import Architecture, blocks
 from mopd.models.mixtures.replay_checks import check_replay, made_up_routes, own_routes_fault, refusal
-from mopd.models.model import CausalModel, limit_memory, pick_dtype
+from mopd.models.model import CausalModel, limit_memory
 from mopd.models.packed.lockstep import Lockstep
+from mopd.models.precision import adopt_dtype, pick_dtype
 from mopd.models.stored import model_files, untrained
 from mopd.models.stored.stored_model import StoredModel
 from mopd.models.stored.weight_writer import in_hub_layout
@@ -35,6 +36,7 @@ from mopd_trainer.learning.routing import Routing, for_a_pass
 from mopd_trainer.learning.sequence_split import SequenceSplit
 from mopd_trainer.learning.versions import Versions
 from mopd_trainer.ppo import value_head
+from mopd_trainer.ranks import Ranks
 
 T = TypeVar("T")
 
@@ -57,8 +59,8 @@ class Student:
         self._source, self._engine, self._needs, self._seed = source, rollout.engine, needs, seed
         self.tokenizer, self.mesh, self._choose_reach = tokenizer, mesh, choose_reach
         self._ranks = ranks = mesh.ranks
-        self.compute = pick_dtype(training.dtype, ranks.device)
-        self._published = pick_dtype(rollout.engine.dtype, ranks.device)
+        self.compute = _as_led(ranks, lambda: adopt_dtype(training.dtype, ranks.device, source))
+        self._published = _as_led(ranks, lambda: pick_dtype(rollout.engine.dtype, ranks.device, source))
         # Whether a snapshot is the weights themselves, and must be written before they change.
         self.lends = (ranks.count, ranks.device.type, self._published) == (1, "cpu", torch.float32)
         self.lends &= not rollout.weight_route.keeps_snapshot
@@ -211,3 +213,8 @@ class Student:
             return Versions(self._ranks, self._policy(), torch.float32, only_file=lora.FILE)
         convert = partial(in_hub_layout, self.module) if self._engine.capabilities.reads_hub_layout else dict
         return Versions(self._ranks, self._policy(), self._published, convert)
+
+
+def _as_led(ranks: Ranks, pick: Callable[[], torch.dtype]) -> torch.dtype:
+    """Rank 0's choice. Only it reads the model's files, and the others may have other processors."""
+    return torch.bfloat16 if ranks.gather(ranks.leads and pick() == torch.bfloat16)[0] else torch.float32

@@ -1,0 +1,81 @@
+"""The type in which a model computes. `auto` is the fastest one that keeps what the model has learnt."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from mopd import hub
+from mopd.base.logs import log
+from mopd.config import ModelConfig
+from mopd.models import fast_paths
+from mopd.models.stored.weight_files import WeightFiles
+
+NAME = "cpu_bfloat16"
+# A narrower model spends its time between its products, and gains nothing from faster ones.
+NARROWEST = 512
+# Rounding moves arbitrary values by a quarter of a step on average. Values that it moves by less than this lie beside
+# the steps: they began in bf16, and training has changed them by so little that rounding would undo most of it.
+BESIDE_THE_STEPS = 0.15
+# How many of a model's matrices are looked at, and how many rows of each.
+MATRICES, ROWS = 8, 16
+FINE_CHANGES = "its float32 weights differ from bf16 ones by so little that rounding would undo their training"
+
+
+def pick_dtype(name: str, device: torch.device, source: ModelConfig) -> torch.dtype:
+    """The type that the setting `name` gives this model on this device."""
+    if name != "auto":
+        return torch.bfloat16 if name == "bfloat16" else torch.float32
+    is_narrow = device.type == "cuda" or (_gains_on_cpu(source) and not has_fine_changes(source))
+    return torch.bfloat16 if is_narrow else torch.float32
+
+
+def adopt_dtype(name: str, device: torch.device, source: ModelConfig) -> torch.dtype:
+    """As `pick_dtype`, for the process that computes with the model. It records the choice, and warns of a loss."""
+    dtype = pick_dtype(name, device, source)
+    if name == "auto" and device.type == "cpu":
+        if _gains_on_cpu(source):
+            fast_paths.verdicts[NAME] = fast_paths.USED if dtype == torch.bfloat16 else FINE_CHANGES
+    elif dtype == torch.bfloat16 and has_fine_changes(source):
+        log.warning("weights_rounded", model=source.model, cause=f"{FINE_CHANGES}; set `dtype: float32`")
+    log.info("precision", model=source.model, dtype=str(dtype).removeprefix("torch."))
+    return dtype
+
+
+@cache
+def cpu_multiplies_bf16() -> bool:
+    """Whether torch's products use this processor's bf16 instructions.
+
+    torch also claims support where oneDNN only emulates them, as it does under ONEDNN_MAX_CPU_ISA. The instructions
+    take a subnormal number for zero and the emulation does not, so one product tells which is at work.
+    """
+    features = torch.cpu.get_capabilities()
+    subnormal, large = (torch.full((64, 64), 2.0**power, device="cpu").bfloat16() for power in (-130, 100))
+    return bool(features.get("avx512_bf16") or features.get("amx_bf16")) and not (subnormal @ large).any()
+
+
+def has_fine_changes(source: ModelConfig) -> bool:
+    """Whether the model was trained from bf16 weights by steps that are mostly too small for that type to hold."""
+    if not _is_stored_in_float32(source):
+        return False
+    files = WeightFiles(source)
+    matrices = sorted(name for name, shape in files.shapes.items() if len(shape) == 2)
+    rows = (files.read(name, slice(0, ROWS)) for name in matrices[:: max(1, len(matrices) // MATRICES)])
+    moves = torch.cat([torch.zeros(0), *(_rounding(part) for part in rows if part.dtype == torch.float32)])
+    return bool(moves[moves > 0].mean() < BESIDE_THE_STEPS)  # If nothing moves, the mean is NaN.
+
+
+def _gains_on_cpu(source: ModelConfig) -> bool:
+    width = getattr(hub.load_model_config(source).get_text_config(decoder=True), "hidden_size", 0)
+    return width >= NARROWEST and cpu_multiplies_bf16() and not fast_paths.is_switched_off(NAME)
+
+
+def _is_stored_in_float32(source: ModelConfig) -> bool:
+    config = hub.load_model_config(source)
+    return config.dtype == torch.float32 and not (hub.quantization(config) or hasattr(config, "transformers_weights"))
+
+
+def _rounding(weights: Tensor) -> Tensor:
+    """How far rounding to bf16 moves each weight, in steps of that type."""
+    steps = torch.frexp(weights.flatten()).mantissa * 2**8
+    return (steps - steps.round()).abs()
