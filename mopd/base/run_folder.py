@@ -55,9 +55,10 @@ class RunFolder:
         path = self.checkpoint(update)
         return path.rename(path.with_name(f"{why}-{path.name}-{uuid.uuid4().hex[:6]}"))
 
-    def is_finished(self, updates: int) -> bool:
+    def is_finished(self, updates: int, may_stop_early: bool) -> bool:
         summary = self.read_summary() if self.model.exists() else {}
-        return summary.get("status") == "completed" and summary["updates"] == updates
+        has_stopped = may_stop_early and bool(summary.get("reached_teachers"))
+        return summary.get("status") == "completed" and (has_stopped or summary["updates"] == updates)
 
     def has_begun(self) -> bool:
         """Whether the run's settings are fixed: it has a checkpoint or a model, or has gone back to its start."""

@@ -178,6 +178,15 @@ class RunConfig(Section):
         return not (self.is_set("objective.type") and self.is_set("training.learning_rate"))
 
     @property
+    def may_stop_early(self) -> bool:
+        """Whether the run ends once it has reached its teachers: it has no set length, and no aim beyond them."""
+        if not self.is_auto or self.is_set("training.updates") or self.training.epochs:
+            return False
+        phase, is_scored = self.phase, all(domain.task for domain in self.trained_domains.values())
+        aims_higher = phase.teaching.references or any(map(phase.needs_reward, phase.domains))
+        return phase.teaching.distils and is_scored and not aims_higher
+
+    @property
     def chooses_objective(self) -> bool:
         """Whether `strategy: auto` may choose the objective: the config has no key that belongs to just one."""
         given = self.objective.model_fields_set if self.is_set("objective") else set()

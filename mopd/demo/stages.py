@@ -23,9 +23,9 @@ def run_stages(out: Path, recipes: Mapping[str, dict[str, Any]]) -> None:
     """Takes recipes by title, in order."""
     for title, recipe in recipes.items():
         stage = build_config(recipe, [], title, out)
-        if RunFolder(stage.output).is_finished(stage.training.updates):
+        if RunFolder(stage.output).is_finished(stage.training.updates, stage.may_stop_early):
             terminal.err.print(f"{title}: reusing {stage.output / 'model'}")
-            for warning in mend_export(stage, stage.training.updates):
+            for warning in mend_export(stage):
                 terminal.warn(f"{warning}.")
         else:
             claim([path := stage.output.with_suffix(".yaml")], "rename it", lambda file: file.with_suffix("").exists())

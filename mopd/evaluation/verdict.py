@@ -64,7 +64,7 @@ def judge(folder: RunFolder, scores: Scores, has_base: bool, is_merge: bool) -> 
             )
     for figure, (key, _, _) in FIGURES.items():
         start = "base" if has_base and figure == "score" else f"version-{0:06d}"
-        before, after = (_by_row(folder.samples / f"{name}.jsonl", key) for name in (start, f"version-{version:06d}"))
+        before, after = (by_row(folder.samples / f"{name}.jsonl", key) for name in (start, f"version-{version:06d}"))
         pairs = {
             name: [(before[name][row], now) for row, now in after[name].items() if row in before[name]]
             for name in scores
@@ -87,7 +87,7 @@ def recall(folder: RunFolder) -> dict[str, Any]:
     return dict(summary["verdict"])
 
 
-def _by_row(path: Path, key: str) -> dict[str, dict[tuple[int, str], float]]:
+def by_row(path: Path, key: str) -> dict[str, dict[tuple[int, str], float]]:
     """By domain, each row's mean. A row is known by its prompt too, so that other rows are never paired."""
     values: dict[tuple[str, int, str], list[float]] = defaultdict(list)
     for line in readable_lines(path):

@@ -65,12 +65,13 @@ def run_campaign(campaign: Campaign) -> dict[str, Any]:
 
 def _is_finished(config: RunConfig) -> bool:
     """Raises InputError if the folder holds another run that `on_change` does not allow, whether finished or not."""
-    return not decide(config).changes and RunFolder(config.output).is_finished(count_updates(config))
+    folder = RunFolder(config.output)
+    return not decide(config).changes and folder.is_finished(count_updates(config), config.may_stop_early)
 
 
 def _keep(config: RunConfig) -> None:
     take_output(config)
-    for warning in mend_export(config, count_updates(config)):
+    for warning in mend_export(config):
         terminal.warn(f"{warning}.")
     Mirror(config).finish()
 

@@ -10,7 +10,7 @@ from mopd.runs.decisions import kept_choices, read_pins
 from mopd.runs.run_export import export_damage, write_export
 
 
-def mend_export(given: RunConfig, update: int) -> list[str]:
+def mend_export(given: RunConfig) -> list[str]:
     """Exports a finished run again if its export is damaged or outdated. Returns warnings that say what it did."""
     folder, config = RunFolder(given.output), resolve(given, read_pins(given.output), kept_choices(given))
     is_made = config.student.merge or is_checkpoint(Path(config.student.model))
@@ -21,7 +21,7 @@ def mend_export(given: RunConfig, update: int) -> list[str]:
         merged_start.base_student(config)
     if not (cause := export_damage(folder) or _other_dtype(folder, config.training.export_dtype)):
         return []
-    if not folder.checkpoint(update).exists():
+    if not folder.checkpoint(update := folder.read_summary()["updates"]).exists():
         raise InputError(f"{cause}, and {folder.checkpoint(update)} is gone; put it back, or choose another `output`")
     warnings = write_export(folder, update, config.training.export_dtype, config.student.trust_remote_code)
     return [f"{cause}, so the model was exported again", *warnings]

@@ -72,6 +72,25 @@ def test_a_slot_is_leased_only_to_weights_that_can_fill_it_in_time(connect, max_
     assert [lease.update for lease in buffer.lease(version=1)] == [max_lag + 2] * 3
 
 
+def test_a_run_that_ends_early_drops_the_prompts_ahead_and_a_longer_one_issues_them_again(connect):
+    buffer = Buffer(connect)
+    for lease in buffer.lease():
+        buffer.put(lease)
+    buffer.train()
+    bad, late, _ = buffer.lease()
+    buffer.drop(bad)
+    with pytest.raises(FencedError):
+        buffer.ledger.end(0)
+    for _ in range(2):  # The call may be retried.
+        buffer.ledger.end(1)
+        buffer.restart()
+    assert buffer.put(late) == pb.PUT_OUTCOME_LOST and buffer.lease() == []
+    assert buffer.ledger.totals() == pb.Ledger(issued=10, trained=3, dropped={"run_ended": 6, "bad": 1})
+    assert buffer.ledger.updates == 1 and buffer.store.payloads(["slot:2:0"]) == [None]
+    buffer.open(1, buffer.progress)
+    assert (late.domain, late.row) in [(lease.domain, lease.row) for lease in buffer.lease()]
+
+
 def test_nothing_is_issued_beyond_the_last_update(connect):
     buffer = Buffer(connect, max_lag=5, updates=2)
     for lease in buffer.lease():

@@ -209,7 +209,7 @@ def test_an_adapter_is_never_put_on_other_weights(project, tmp_path):
     as_teacher = configured(project, f"output={tmp_path}/next", f"teachers.a.model={checkpoint}")
     for use in (
         lambda: export(checkpoint, tmp_path / "model", tmp_path / "adapter", "float32"),
-        lambda: mend_export(configured(project, "training.export_dtype=bfloat16"), 1),
+        lambda: mend_export(configured(project, "training.export_dtype=bfloat16")),
         lambda: score_model(configured(project), str(checkpoint), "eval"),
         lambda: score_model(configured(project), str(run / "adapter"), "eval"),
         lambda: check(as_teacher),

@@ -52,11 +52,11 @@ def _run(config: RunConfig, title: str, nursery: Nursery, reporter: Reporter) ->
     for warning in warnings:
         reporter.warn(warning)
     updates, folder = count_updates(config), RunFolder(config.output)
-    if folder.is_finished(updates):
+    if folder.is_finished(updates, config.may_stop_early):
         reporter.note(
             f"{title}: already finished in {folder.root}, so nothing is trained; raise training.updates to go on."
         )
-        for warning in call_isolated("export", mend_export, config, updates, nursery=nursery):
+        for warning in call_isolated("export", mend_export, config, nursery=nursery):
             reporter.warn(f"{warning}.")
         verdict = recall(folder)
         Mirror(config).finish()
@@ -103,5 +103,5 @@ def _run(config: RunConfig, title: str, nursery: Nursery, reporter: Reporter) ->
         summary = launch(config.model_copy(update=manual), gpus, show, nursery, reporter)
         note_choices(summary.get("choices", []))
         tell(summary["teacher_kl"])
-        advance(summary["updates"], "done")
+        advance(summary["updates"], "reached its teachers" if summary.get("reached_teachers") else "done")
     return summary

@@ -41,8 +41,9 @@ def main(config: RunConfig, _ports: Ports) -> None:
         findings = check_next_run(config, machine=False)
     for warning in findings.warnings + take_output(config):
         log.warning("check", warning=warning)
-    if (folder := RunFolder(config.output)).model.exists() and folder.is_finished(updates := count_updates(config)):
-        for warning in mend_export(config, updates):
+    folder = RunFolder(config.output)
+    if folder.model.exists() and folder.is_finished(count_updates(config), config.may_stop_early):
+        for warning in mend_export(config):
             log.warning("exported_again", cause=warning)
     log.info("checked", notes=findings.notes)
 

@@ -174,7 +174,7 @@ class Pod:
             task.cancel()
 
     def _is_finished(self) -> bool:
-        return self._folder.is_finished(self._config.training.updates)
+        return self._folder.is_finished(self._config.training.updates, self._config.may_stop_early)
 
     async def _start(self, module: str, *arguments: str) -> asyncio.subprocess.Process:
         self._causes.write_text("")

@@ -76,9 +76,11 @@ def check(
     if epochs:
         findings.notes.append(f"training.epochs: {epochs:g} is {config.training.updates:,} updates")
     check_output(folder, config.models)
-    check_resuming(
-        folder, decide(config), config.training.updates, bool(config.mirror), findings.notes, findings.warnings
-    )
+    decision, is_finished = decide(config), folder.is_finished(config.training.updates, config.may_stop_early)
+    if decision.changes or not is_finished:
+        check_resuming(
+            folder, decision, config.training.updates, bool(config.mirror), findings.notes, findings.warnings
+        )
     if not folder.has_begun():
         choices = choose_unmeasured(plan)
         findings.notes += [choice.describe() for choice in [*plan.choices, *choices]]
@@ -90,7 +92,7 @@ def check(
     _check_mirror(Mirror(config), folder, findings)
     config = resolve(config, described_plan(config.plan, config.student, config.used_teachers), config.choices)
     check_trackers(config.tracking)
-    topology, is_finished = Topology.of(config), folder.is_finished(config.training.updates)
+    topology = Topology.of(config)
     if machine and hardware is None:
         findings.warnings += check_machine(topology, config.buffer.redis_url)
     with blaming("student"):

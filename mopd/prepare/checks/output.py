@@ -39,8 +39,6 @@ def check_resuming(
         return
     if decision.changes:
         notes.append(f"output: the run would go on with your changed code ({decision.reasons}), and be scored again")
-    elif folder.is_finished(updates):
-        return
     for update in reversed(folder.checkpointed_updates()):
         if not (cause := damage(folder.checkpoint(update))):
             refuse_fewer_updates(folder.root, updates, update)

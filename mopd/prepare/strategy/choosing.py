@@ -69,7 +69,7 @@ def choose_unmeasured(plan: Planned) -> list[Choice]:
     chosen = (name for name, domain in config.domains.items() if domain.holdout != config.given.domains[name].holdout)
     choices = rule.choose_evaluations(config, sum(len(plan.rows[name, "eval"]) for name in chosen))
     if config.teaching.distils:
-        return choices
+        return choices + rule.choose_end(config)
     student = described_student(config.student)
     choices += rule.choose_limits(config, plan.labels, {}, not Tokenizer(student, config.sampling).chat_template)
     return choices + rule.choose_without_teachers(config, measuring.model_size(student))

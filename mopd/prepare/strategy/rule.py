@@ -24,6 +24,7 @@ WARMUP_SHARE = 0.5  # of the updates
 SAMPLED_RATE = 0.2  # the share of a warm-up's rate that an objective on the sampled token gets after it
 # Between two evaluations on rows that mopd held out, a run trains on this many times as many samples as one answers.
 TRAINED_PER_EVALUATED = 8
+TRAINED_PER_LOOK = 2  # in its place, if an evaluation may end the run
 UNMERGED = "The student starts from student.model, because"
 
 
@@ -88,11 +89,20 @@ def choose_limits(
 
 
 def choose_evaluations(config: ResolvedConfig, held_out: int) -> list[Choice]:
-    """`held_out` counts the rows that mopd has held out by itself. Distillation answers each of them twice."""
-    answers = held_out * (config.evaluation.samples + config.teaching.distils)
-    every = TRAINED_PER_EVALUATED * answers // sum(d.samples_per_update for d in config.trained_domains.values())
+    """`held_out` counts the rows that mopd has held out by itself."""
+    answers = held_out * config.evaluation.samples
+    trained = (TRAINED_PER_LOOK if config.may_stop_early else TRAINED_PER_EVALUATED) * answers
+    every = trained // sum(domain.samples_per_update for domain in config.trained_domains.values())
     choice = Choice({"training.eval_every": every}, "Evaluating more often would take much of the run's time.")
     return _open(config, [choice] * (every > config.training.eval_every))
+
+
+def choose_end(config: ResolvedConfig) -> list[Choice]:
+    reason = (
+        f"With no training.updates, the run makes {config.training.updates}, or ends at an evaluation which shows that "
+        "it has reached its teachers."
+    )
+    return [Choice({}, reason)] * (config.may_stop_early and config.evaluates)
 
 
 def choose_without_teachers(config: ResolvedConfig, size: Size) -> list[Choice]:

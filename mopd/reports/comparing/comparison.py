@@ -163,6 +163,12 @@ def _follows_from_another(key: str, values: Mapping[str, Mapping[str, Mapping[st
 def _notes(variants: Variants, scores: Mapping[Run, Scores], split: Split, best: str | None) -> list[str]:
     runs = list(scores)
     notes = [f"{run.folder.root} is {run.summary['status']}." for run in runs if run.summary["status"] != "completed"]
+    notes += [
+        f"{run.folder.root} stopped after {run.summary['updates']:,} updates, having reached its teachers on the "
+        "development split. To compare runs of one length, set training.updates."
+        for run in runs
+        if run.summary.get("reached_teachers")
+    ]
     if not scores[runs[0]]:
         return [*notes, "There are no scores, which need a domain with an `eval` file and a `task`."]
     if split == "test":

@@ -112,8 +112,8 @@ class BufferClient:
         finally:
             call.cancel()
 
-    async def announce(self, weights: pb.Weights) -> pb.AnnounceResponse:
-        request = pb.AnnounceRequest(weights=weights)
+    async def announce(self, weights: pb.Weights, is_last: bool = False) -> pb.AnnounceResponse:
+        request = pb.AnnounceRequest(weights=weights, is_last=is_last)
         return await self._call(lambda: self._stub.Announce(request, timeout=CALL_SECONDS))
 
     async def _send_puts(self) -> None:

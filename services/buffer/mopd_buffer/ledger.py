@@ -244,6 +244,17 @@ class Ledger:
         gone = dict.fromkeys(slot.key for slot in done)
         self._store.commit({**gone, **self._records(self._extend_window(), run=True)}, gone)
 
+    def end(self, version: int) -> None:
+        """Makes the current version the last. No checkpoint has these drops, so a longer run issues them again."""
+        if version != self._run.weights.version:
+            raise FencedError(f"the run cannot end at version {version}; it is at {self._run.weights.version}")
+        ahead, self._updates, self.payload_bytes = list(self.slots()), {}, 0
+        for slot in ahead:
+            for reason in (*(reason for _, reason in slot.dropped), "run_ended"):
+                self._run.progress.domains[slot.domain].dropped[reason] += 1
+        self._run.updates, gone = version, dict.fromkeys(slot.key for slot in ahead)
+        self._store.commit({**gone, **self._records([], run=True)}, gone)
+
     def totals(self) -> pb.Ledger:
         slots, domains = list(self.slots()), self._run.progress.domains.values()
         dropped = Counter(reason for slot in slots for _, reason in slot.dropped)

@@ -99,6 +99,8 @@ class BufferService:
     async def Announce(self, request: pb.AnnounceRequest, context: Context) -> pb.AnnounceResponse:
         async with self._answering(context):
             self.ledger.announce(request.weights)
+            if request.is_last:
+                self.ledger.end(request.weights.version)
         self._wake()
         totals = self.ledger.totals()
         prompts = {"trained": totals.trained, "pending": totals.pending, "dropped": dict(totals.dropped)}

@@ -93,6 +93,7 @@ def build_trainer(
         sft=sft,
         replies=replies,
         evaluates=config.evaluates,
+        may_stop=config.may_stop_early and config.evaluates,
         keeps_rollouts=config.tracking.keep_rollouts,
         trusts_remote_code=config.student.trust_remote_code,
         shutdown_seconds=config.timeouts.shutdown,

@@ -7,28 +7,30 @@ from mopd_trainer.trainer import Trainer
 
 
 def train(trainer: Trainer) -> None:
-    training = trainer.training
+    training, record = trainer.training, trainer.record
 
     def due(every: int, update: int) -> bool:
-        return update == training.updates or (every > 0 and update % every == 0)
+        return update == record.last_update or (every > 0 and update % every == 0)
 
     try:
         trainer.publish()  # The initial or the resumed weights. The first version announced opens the run.
         if trainer.update == 0 or due(training.eval_every, trainer.update):
             trainer.evaluate()
-        for update in range(trainer.update + 1, training.updates + 1):
+            trainer.stop_if_reached()
+        while (update := trainer.update + 1) <= record.last_update:
             batch = trainer.take(update)
             trainer.learn(update, batch)  # If the run has diverged, this stops it or takes it back.
             trainer.publish()
             if evaluated := due(training.eval_every, update):
                 trainer.evaluate()  # Nothing newer is announced until it ends.
+                trainer.stop_if_reached()  # Then this update is the last.
             if due(training.checkpoint_every, update) or (evaluated and trainer.is_best()):
                 trainer.checkpoint()
         trainer.follow(until_scraped)  # The last scores would otherwise end with this process.
         trainer.conclude()  # A ruined or empty run ends here, with no export.
     except MopdError as error:
         # Every rank stops here together, and keeps the updates made so far unless the last one spoilt the weights.
-        if not isinstance(error, DivergedError | SetbackError) and trainer.record.phase != "checkpoint":
+        if not isinstance(error, DivergedError | SetbackError) and record.phase != "checkpoint":
             trainer.checkpoint()
         raise
     trainer.export()

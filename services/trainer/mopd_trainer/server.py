@@ -51,10 +51,10 @@ class TrainerService:
         self._trainer = trainer
 
     async def GetStatus(self, request: GetStatusRequest, context: Context) -> GetStatusResponse:
-        record, updates = self._trainer.record, self._trainer.training.updates
+        record = self._trainer.record
         return GetStatusResponse(
             update=record.history.update,
-            updates=updates,
+            updates=record.last_update,
             phase=record.phase,
             metrics=record.headlines,
             teacher_kl=record.history.teacher_kl,
@@ -91,7 +91,7 @@ class Rank:
         host = self._open(ports) if self._ranks.leads else None
         self._lead(self._claim_output)
         self._updates = self._ranks.gather(self._updates)[0]  # Rank 0 has turned any epochs into these.
-        if not self._ranks.gather(self._folder.is_finished(self._updates))[0]:
+        if not self._ranks.gather(self._folder.is_finished(self._updates, self._config.may_stop_early))[0]:
             self._train(host)
         else:
             self._lead(self._mend_export)
@@ -134,7 +134,7 @@ class Rank:
 
     def _mend_export(self) -> None:
         LAST_WORDS["verdict"] = recall(self._folder)["text"]
-        for warning in mend_export(self._config, self._updates):
+        for warning in mend_export(self._config):
             log.warning("exported_again", cause=warning)
 
     def _resolve(self) -> ResolvedConfig:

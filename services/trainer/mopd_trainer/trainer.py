@@ -62,6 +62,7 @@ class Trainer:
     sft: sft_rows.SftRows | None  # where batches come from, unless the student samples them
     replies: Sequence[Sample]  # held out, for SFT's loss
     evaluates: bool
+    may_stop: bool  # at an evaluation which shows that the teachers are reached
     keeps_rollouts: bool
     trusts_remote_code: bool
     shutdown_seconds: float
@@ -114,7 +115,8 @@ class Trainer:
             if self.keeps_rollouts:
                 path = self.folder.samples / f"rollouts-{update:06d}.jsonl"
                 write_rollouts(path, batch.groups, self._student.tokenizer)
-            if update in (1, self.training.updates):
+            every = self.training.eval_every * self.may_stop
+            if update in (1, self.training.updates) or (every and update % every == 0):
                 path = self.folder.samples / f"update-{update:06d}.jsonl"
                 write_examples(path, batch.groups, self._student.tokenizer)
         self.record.note_fast_paths(group[0].fast_paths for group in batch.groups)
@@ -140,6 +142,14 @@ class Trainer:
                 losses = dict(zip(self.replies, self.learner.losses(self.replies), strict=True))
                 self._lead(lambda exchange: exchange.publisher.holding(partial(exchange.evaluator.run, losses=losses)))
             self.record.evaluated()
+
+    def stop_if_reached(self) -> None:
+        """Call it once the current version is evaluated, so that the weights that are exported are those measured."""
+        if self.may_stop and 0 < self.update < self.training.updates:
+            found = self.ranks.gather(self.record.find_reached() if self.ranks.leads else None)[0]
+            if found:
+                self._lead(lambda exchange: exchange.publisher.end())
+                self.record.end_early(found)
 
     def checkpoint(self) -> None:
         if self._saved != self.update:

@@ -61,6 +61,12 @@ class Publisher:
         await self.flush()
         await self._announce()
 
+    async def end(self) -> None:
+        """Ends the run at the last version, before its planned end."""
+        await self.flush()
+        self._opening.updates = self.weights.version
+        await self._announce()
+
     async def holding(self, work: Callable[[Weights], Coroutine[Any, Any, None]]) -> None:
         """Does work that waits for the replicas to hold the last version, which they never do if the run is lost."""
         await self.flush()
@@ -101,7 +107,7 @@ class Publisher:
                 await self._buffer.open(self._opening)
                 self.is_open = True
             try:
-                reply = await self._buffer.announce(self.weights)
+                reply = await self._buffer.announce(self.weights, self.weights.version == self._opening.updates)
                 break
             except RunLostError as error:
                 await self.void(str(error))

@@ -50,10 +50,9 @@ _OF_EXPERTS = ("route_mismatch", "expert_balance")
 _verdicts: set[str] = set()
 
 
-def begin(update: int, updates: int, domains: Iterable[str]) -> None:
+def begin(update: int, domains: Iterable[str]) -> None:
     """Counters start at 0, since a rate misses the first value of a series."""
     UPDATE.set(update)
-    UPDATES.set(updates)
     PROGRESS.set_to_current_time()
     SAVED.set_to_current_time()
     for domain in domains:
@@ -94,6 +93,7 @@ def show_health(found: Collection[str]) -> None:
 def show_totals(history: History, updates: int) -> None:
     """These count from the run's start, and not from this trainer's."""
     seconds = sum(spent for phase, spent in history.seconds.items() if phase not in ("startup", "export"))
+    UPDATES.set(updates)
     LEFT.set(seconds / history.update * (updates - history.update) if history.update else math.nan)
     FAILED_REWARDS.set(history.failed_rewards)
 

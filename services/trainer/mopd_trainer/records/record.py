@@ -11,6 +11,7 @@ from mopd.base.run_folder import RunFolder, readable_lines, to_json, write_docum
 from mopd.base.secrecy import redact
 from mopd.config import TrainingConfig
 from mopd.config.phase import Phase
+from mopd.evaluation import reaching
 from mopd.evaluation.health import Health, last_is_worse
 from mopd.evaluation.verdict import judge, not_measured
 from mopd.models import fast_paths
@@ -44,6 +45,8 @@ class Record:
         self._folder, self._training, self._trained, self._is_auto = folder, training, phase, is_auto
         self._trackers = trackers
         self.history = history
+        self.last_update = training.updates
+        self._reached: dict[str, Any] | None = None
         self.phase = "startup"
         self.waiting_for = ""
         self.headlines: dict[str, float] = {}
@@ -52,7 +55,7 @@ class Record:
         self._seconds_at_last_row = dict(history.seconds)
         self._clock, self._counted_at = threading.Lock(), time.monotonic()
         if trackers:
-            gauges.begin(history.update, training.updates, phase.domains)
+            gauges.begin(history.update, phase.domains)
             gauges.show_totals(history, training.updates)
             # Updates after the checkpoint are about to be made again.
             kept = [row for row in readable_lines(self._folder.metrics) if 0 < row.get("update", 0) <= history.update]
@@ -108,8 +111,7 @@ class Record:
         gauges.show_update(row)
         gauges.show_totals(history, self._training.updates)
         gauges.show_health(found := self.health.add(row))
-        if history.update == self._training.updates and not self.health.ruin:
-            history.sound_until = history.update  # If the run is extended, it never goes back beyond this.
+        self._note_end()
         if "no_signal" in history.warnings and "no_signal" not in found:
             history.warnings = {kind: text for kind, text in history.warnings.items() if kind != "no_signal"}
         for kind, message in found.items():
@@ -142,12 +144,26 @@ class Record:
             )
         self.summarise("running")
 
+    def find_reached(self) -> dict[str, Any] | None:
+        return reaching.reached(self._folder, self.history.scores(), self._trained.domains)
+
+    def end_early(self, reached: dict[str, Any]) -> None:
+        """Makes the current update the last."""
+        self.last_update, self._reached = self.history.update, reached
+        if self._trackers:
+            self._note_end()
+            gauges.show_totals(self.history, self.last_update)
+            log.info("reached_teachers", update=self.last_update, **reached)
+
     def verdict(self, status: str = "running") -> dict[str, Any]:
         history = self.history
         if status == "failed" and [e["version"] for e in history.evaluations[-1:]] != [history.update]:
             return not_measured("The run failed before its last weights were evaluated.")
         has_base = bool(history.base) or history.baseline is not None
-        return judge(self._folder, history.scores(), has_base, bool(history.merge))
+        verdict = judge(self._folder, history.scores(), has_base, bool(history.merge))
+        if self._reached:
+            verdict["text"] += f" {reaching.describe(self._reached, self._training.updates)}"
+        return verdict
 
     def finish(self, status: str, cause: str | None = None) -> None:
         self.summarise(status, cause)
@@ -168,6 +184,7 @@ class Record:
             "verdict": self.verdict(status),
             "objective": self._trained.objective.type,
             "updates": history.update,
+            "reached_teachers": self._reached,
             "last_update": self.headlines,
             "skipped_updates": history.skipped,
             "warnings": history.warnings | ({"last_is_worse": worse} if worse else {}),
@@ -190,8 +207,12 @@ class Record:
         write_document(self._folder.summary, summary)
 
     def status(self) -> dict[str, Any]:
-        progress = {"update": self.history.update, "updates": self._training.updates}
+        progress = {"update": self.history.update, "updates": self.last_update}
         return {**progress, "phase": self.phase, "waiting_for": self.waiting_for, **self.headlines}
+
+    def _note_end(self) -> None:
+        if self.history.update == self.last_update and not self.health.ruin:
+            self.history.sound_until = self.last_update  # If the run is extended, it never goes back beyond this.
 
     def _report_distances(self, domains: dict[str, dict[str, Any]]) -> None:
         """Reports each teacher's KL from the student on the first batch that the student generated."""
