@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from mopd.base.arrays import Array
 from mopd.base.errors import InputError
 from mopd.base.logs import log
-from mopd.models import devices, fast_paths, longrope
+from mopd.models import cores, devices, fast_paths, longrope
 from mopd.models.architecture import Architecture
 from mopd.models.batch import Answered, Batch, Pair
 from mopd.models.batching import micro_batches
@@ -68,6 +68,7 @@ class CausalModel:
         self.vocabulary = len(known)
         self._gaps = None if known.all() else torch.from_numpy(~known).to(self.device)
         self.architecture = Architecture(module)
+        cores.adjust_between(layer.module for layer in self.architecture.layers)
         self.routers = Routers(self.architecture)
         self.switch = self.architecture.rope_switch
         if self.switch:

@@ -1,5 +1,6 @@
 """Which GPUs and cores each role gets, and whether it fits. None of this needs a GPU."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,8 @@ import transformers
 
 from mopd.base.errors import InputError
 from mopd.config.config_file import load_config
-from mopd.launch.local.layout import lay_out, share_threads
+from mopd.launch.local.layout import lay_out
+from mopd.models import cores
 from mopd.prepare.checks.check import check
 from mopd.prepare.checks.machine import Hardware
 from mopd.prepare.memory.demand import Demand
@@ -78,17 +80,23 @@ def test_each_process_sees_only_its_own_of_the_visible_gpus(tmp_path, models, mo
 
 
 @pytest.mark.parametrize(
-    ("cores", "overrides", "expected"),
+    ("overrides", "gpus", "threads", "seats"),
     [
-        (2, [], [2, 1, 1]),
-        (24, ["training.ranks=2"], [6, 8, 2]),
-        (24, ["training.max_lag=0", "rollout.replicas=2"], [24, 12, 12]),
+        ([], 0, [6, 6, 6, 6], [0, 1, 2, 3]),
+        (["training.ranks=2", "rollout.replicas=2"], 0, [4, 4, 4, 4, 4], [0, 2, 3, 4, 5]),
+        (["training.max_lag=0", "rollout.replicas=2"], 0, [24, 12, 12, 12, 12], []),
+        (["training.device=auto"], 4, [6, 6, 6, 6], []),
     ],
 )
-def test_stages_that_overlap_divide_the_cores_and_stages_that_take_turns_do_not(
-    tmp_path, models, cores, overrides, expected
+def test_only_stages_that_overlap_on_a_cpu_get_seats_and_stages_that_take_turns_get_every_core(
+    tmp_path, models, monkeypatch, overrides, gpus, threads, seats
 ):
-    assert list(share_threads(Topology.of(make_config(tmp_path, models, *overrides)), cores).values()) == expected
+    monkeypatch.setenv("OMP_NUM_THREADS", "24")
+    layout = lay_out(Topology.of(make_config(tmp_path, models, *overrides)), tmp_path, tmp_path, gpus, 1)
+    given = [service.environment for service in [layout.trainer, *layout.others] if service.name != "buffer"]
+    assert [int(each["OMP_NUM_THREADS"]) for each in given] == threads
+    found = [json.loads(each[cores.VARIABLE])[1:] for each in given if cores.VARIABLE in each]
+    assert found == [[24, seats[-1] + 1, seat] for seat in seats]
 
 
 def test_memory_is_summed_by_gpu_with_a_warning_where_it_cannot_fit(tmp_path, models):

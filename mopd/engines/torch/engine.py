@@ -23,7 +23,7 @@ from mopd.engines.torch.packed_decoding import PackedDecoder
 from mopd.engines.torch.past_turns import PastTurns
 from mopd.engines.torch.trials import best_decoder
 from mopd.hub import load_module
-from mopd.models import lora, stops
+from mopd.models import cores, lora, stops
 from mopd.models.model import CausalModel, limit_memory, pick_device
 from mopd.models.precision import adopt_dtype
 from mopd.models.token_rows import ServedRows
@@ -232,9 +232,9 @@ class TorchEngine:
 
     async def _compute(self, work: Callable[..., T], *arguments: Any) -> T:
         """Runs `work` on the engine's thread, then hands back the generations that it finished."""
-        self._working = True
+        self._working, work = True, cores.working()(torch.inference_mode()(work))
         try:
-            result: T = await asyncio.wrap_future(self._thread.submit(torch.inference_mode()(work), *arguments))
+            result: T = await asyncio.wrap_future(self._thread.submit(work, *arguments))
         finally:
             self._working = False
         self.progress += 1

@@ -1,6 +1,5 @@
 """Which processes a run needs on one machine, with their ports and their share of the cores."""
 
-import math
 import os
 import socket
 import sys
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from mopd.base.system import free_ports, usable_cores
 from mopd.launch.torchrun import SHUTDOWN_VARIABLE
+from mopd.models.cores import seat_environment
 from mopd.prepare.topology import Role, Topology
 
 HOST = "127.0.0.1"
@@ -43,32 +43,40 @@ class Layout:
     overrides: list[str]  # what that file must add to it, such as their addresses
 
 
-def share_threads(topology: Topology, cores: int) -> dict[str, int]:
-    """Threads for each process of each kind of role."""
-    teachers = sum(role.replicas for role in topology.roles if any(t.has_weights for t in role.teachers.values()))
-    processes = {"trainer": topology.training.ranks, "rollout": topology.rollout.replicas, "teacher": max(teachers, 1)}
-    shares = dict.fromkeys(processes, float(cores))
-    # Roles that take turns may each have every core. Those that run at once get parts by their arithmetic, rounded up:
-    # a thread with no work sleeps, so a little overlap beats an idle core.
-    if topology.overlaps:
-        costs = {"trainer": 7, "rollout": 4, "teacher": 2 if teachers else 0}
-        shares = {kind: cores * cost / sum(costs.values()) for kind, cost in costs.items()}
-    return {kind: max(1, math.ceil(shares[kind]) // count) for kind, count in processes.items()}
+def share_cores(topology: Topology, cores: int, has_gpus: bool, scratch: Path) -> dict[str, list[dict[str, str]]]:
+    """By role, the variables that give each replica its threads."""
+    roles = [role for role in topology.roles if not role.teachers or any(t.has_weights for t in role.teachers.values())]
+    sizes = {role.key: role.replicas if role.engine else topology.training.ranks for role in roles}
+    shared = {role.key: [_threads(1)] * role.replicas for role in topology.roles}
+    seats, taken = sum(sizes.values()), 0
+    for role in roles:
+        if not topology.overlaps:
+            # Roles that take turns each have every core. The number never changes, since it decides how sums round.
+            together = sum(sizes[other.key] for other in roles if other.kind == role.kind)
+            shared[role.key] = [_threads(max(1, cores // together))] * role.replicas
+        else:
+            shared[role.key] = [
+                _threads(max(1, cores // seats)) | ({} if has_gpus else seat_environment(scratch, cores, seats, number))
+                for number in range(taken, taken + role.replicas)
+            ]
+        taken += sizes[role.key]
+    return shared
 
 
 def lay_out(topology: Topology, logs: Path, scratch: Path, gpu_count: int, shutdown: int) -> Layout:
     """`scratch` is a private folder that lasts as long as the run. A trainer gets `shutdown` seconds to stop."""
     ports, config = free_ports(), scratch / "config.yaml"
-    threads = share_threads(topology, int(os.environ.get("OMP_NUM_THREADS") or usable_cores()))
     gpus = topology.assign_gpus(gpu_count) if gpu_count else {}
+    cores, has_gpus = int(os.environ.get("OMP_NUM_THREADS") or usable_cores()), any(map(any, gpus.values()))
+    threads = {"buffer": [_threads(1)]} | share_cores(topology, cores, has_gpus, scratch)
     overrides: list[str] = []
     others: list[Service] = []
 
     def arguments(port: int) -> list[str]:
         return [str(config), "--host", HOST, "--port", str(port), "--exit-with-stdin"]
 
-    def environment_of(kind: str, key: str, replica: int) -> dict[str, str]:
-        return _threads(threads.get(kind, 1)) | (_visible(gpus[key][replica]) if key in gpus else {})
+    def environment_of(key: str, replica: int) -> dict[str, str]:
+        return threads[key][replica] | (_visible(gpus[key][replica]) if key in gpus else {})
 
     def add(kind: str, keys: Sequence[str], names: list[str], *extra: str) -> None:
         chosen = {name: next(ports) for name in names}
@@ -78,7 +86,7 @@ def lay_out(topology: Topology, logs: Path, scratch: Path, gpu_count: int, shutd
         for replica, (name, port) in enumerate(chosen.items()):
             # -P keeps the working directory's files from shadowing what the service imports.
             command = [sys.executable, "-P", "-m", f"mopd_{kind}", *extra, *arguments(port)]
-            own = environment_of(kind, keys[0], replica)
+            own = environment_of(keys[0], replica)
             if kind == "rollout" and topology.rollout.weight_route.keeps_local_copy:
                 own["TMPDIR"] = str(scratch / name)  # So its copy goes even if it is killed.
             others.append(Service(name, command, port, logs / f"{name}.log", scratch / name, own, module=command[3:]))
@@ -96,7 +104,7 @@ def lay_out(topology: Topology, logs: Path, scratch: Path, gpu_count: int, shutd
     command, environment = torchrun(count, scratch / "trainer")
     rank = ["mopd_trainer", *arguments(port), "--log-file", str(logs / "trainer.log")]
     command += ["-P", "-m", *rank]
-    environment |= environment_of("trainer", "training", 0)
+    environment |= environment_of("training", 0)
     environment[SHUTDOWN_VARIABLE] = str(shutdown)
     # A lone rank has no others to meet, so it can do without torchrun.
     alone = rank if count == 1 else []
