@@ -129,8 +129,8 @@ $(TEACHERS)/%/model: | setup
 	.venv/bin/mopd run recipes/banking-snips/$*.yaml output=$(TEACHERS)/$* $($*_rows)
 
 # See docs/results.md. For example: make bench-commands ARGS="--commands check eval"
-bench-commands: setup
-	.venv/bin/python benchmarks/commands.py $(ARGS)
+bench-commands: setup .tools/trl/.installed
+	.venv/bin/python benchmarks/commands.py --trl-python .tools/trl/bin/python $(ARGS)
 
 # See docs/results.md. For example: make bench-limits ARGS=template
 bench-limits: setup

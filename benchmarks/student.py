@@ -9,6 +9,7 @@ same code and off the clock. No test file is scored.
 import argparse
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -28,7 +29,7 @@ from trl_jobs import Job, Result
 from trl_scoring import mean_recovery
 
 # TRL's `beta` for each direction of the KL.
-DIRECTIONS = {"reverse": 1.0, "forward": 0.0}
+DIRECTIONS = {"forward": 0.0, "reverse": 1.0}
 # TRL's settings are compared on so many updates, of which the first is not timed.
 TRIAL_UPDATES = 3
 
@@ -46,8 +47,10 @@ def check_config(config: RunConfig) -> None:
 
 
 def evaluations(folder: RunFolder) -> list[dict[str, Any]]:
-    """A run's so far, in the form that TRL's side gives."""
+    """A run's so far, in the form that TRL's side gives. There are none until the base and the teachers are scored."""
     summary, found = folder.read_summary(), []
+    if any(None in (known["baseline"], known["teacher"]) for known in summary.get("eval", {}).values()):
+        return []
     for evaluation in summary.get("evaluations", ()):
         scores = {name: figures["score"] for name, figures in evaluation["domains"].items()}
         share = mean_recovery(scores, summary["eval"])
@@ -65,7 +68,10 @@ def time_mopd(config: RunConfig, scratch: Path, target: float) -> Result:
 
     def can_stop() -> bool:
         """A run that has made its last update is about to export the student itself."""
-        return bool(good_checkpoints()) and folder.read_summary()["updates"] < config.training.updates
+        if not good_checkpoints():
+            return False
+        summary = folder.read_summary()
+        return summary["updates"] < config.training.updates and not summary.get("reached_teachers")
 
     run = measure([*MOPD, "run", write_config(config, scratch / "run.yaml")], scratch / "mopd.out", can_stop)
     seconds, model = run.seconds, folder.model
@@ -82,7 +88,13 @@ def time_mopd(config: RunConfig, scratch: Path, target: float) -> Result:
     }
 
 
-def plan_scoring(config: ResolvedConfig, known: dict[str, Any], target: float) -> dict[str, Any]:
+def evaluated_updates(ours: Sequence[int], last: int) -> list[int]:
+    """Those that mopd evaluated. If it stopped before the `last`, more follow at its latest interval."""
+    *_, before, latest = [0, *(trained := sorted(set(ours) - {0}) or [last])]
+    return sorted({*trained, *range(latest, last, latest - before), last})
+
+
+def plan_scoring(config: ResolvedConfig, known: dict[str, Any], updates: list[int], target: float) -> dict[str, Any]:
     """What `trl_scoring.Scoring` reads. `known` is the `eval` of mopd's summary, so both have the same bar to clear."""
     tokenizer, domains = Tokenizer(config.student, config.sampling), {}
     for name, part in held_out_sets(config).items():
@@ -93,15 +105,9 @@ def plan_scoring(config: ResolvedConfig, known: dict[str, Any], target: float) -
         "domains": domains,
         "base": find_model(config.student.model) if config.student.merge else None,
         "stops": sorted(tokenizer.stop_ids),
-        "every": config.training.eval_every,
+        "updates": updates,
         "target": target,
     }
-
-
-def best_settings(job: Job, scratch: Path, arguments: argparse.Namespace) -> dict[str, Any]:
-    trial = job | {"updates": TRIAL_UPDATES, "rows": job["rows"][: TRIAL_UPDATES * job["samples"]]}
-    trials = trl_jobs.search(trial, scratch / "trials", arguments, warm_up=1)
-    return dict((trl_jobs.fastest(trials, warm_up=1) if trials else job)["settings"])
 
 
 def time_trl(job: Job, folder: Path, python: str, seconds: float) -> Result:
@@ -128,7 +134,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--target", type=float, default=0.95, help="the mean of the domains' recoveries")
     trl_jobs.add_python(parser)
     trl_jobs.add_settings(parser)
-    ways = "of TRL's KL. Each gets a run, and the soonest counts"
+    ways = "of TRL's KL, in the order of their runs. The soonest counts"
     parser.add_argument("--trl-direction", nargs="+", choices=DIRECTIONS, default=list(DIRECTIONS), help=ways)
     parser.add_argument("--seconds", type=float, default=3600, help="end TRL's runs so long after the start")
     parser.add_argument("--out", type=Path, default=BUILD / "student.json")
@@ -148,13 +154,17 @@ def main() -> None:
         known = RunFolder(config.output).read_summary()["eval"]
         ours = judge("mopd", ours, config, known, target)
         job = trl_jobs.describe(config, start)
-        settings, theirs, soonest = best_settings(job, scratch, arguments), {}, float("inf")
-        job["scoring"] = plan_scoring(config, known, target)
+        search = trl_jobs.Search(job, scratch / "trials", arguments.trl_python, TRIAL_UPDATES, warm_up=1)
+        settings, theirs, soonest = search.best(arguments), {}, float("inf")
+        updates = evaluated_updates([each["update"] for each in ours["evaluations"]], config.training.updates)
+        job["scoring"] = plan_scoring(config, known, updates, target)
         for direction in arguments.trl_direction:
             job["settings"] = settings | {"beta": DIRECTIONS[direction]}
             run = time_trl(job, scratch / direction, arguments.trl_python, min(soonest, deadline - time.monotonic()))
             theirs[direction] = judge(f"{trl_jobs.title(settings)}, by {direction} KL,", run, config, known, target)
             soonest = min(soonest, run["seconds"]) if theirs[direction]["reached"] else soonest
+            if theirs[direction]["reached"] and len(run["ends"]) == updates[0]:
+                break  # An update costs as much in either direction, and the other could stop no earlier.
     reached = {"mopd": ours["reached"], "TRL": any(run["reached"] for run in theirs.values())}
     if failed := [system for system, did in reached.items() if not did]:
         ratio = None
@@ -164,6 +174,7 @@ def main() -> None:
         print(f"mopd gives a student {ratio:.2f} times as soon as TRL.")
     bar = {name: {key: figures[key] for key in ("prompts", "baseline", "teacher")} for name, figures in known.items()}
     found = {"time_ratio": ratio, "target": target, "domains": bar, "mopd": ours, "trl": theirs}
+    found |= {"trl_trials": search.trials}
     write_text(arguments.out, to_json(found | {"hardware": describe_hardware()}, indent=2))
 
 

@@ -7,10 +7,12 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 from measuring import measure
@@ -33,6 +35,10 @@ TYPES = ("bfloat16", "float32")
 # The switches of a trainer's config that may make it faster. GRPO's continuous batching is not tried, because on a CPU
 # it is many times slower, and fills the memory with its cache.
 SWITCHES = {"sft": ["padding_free"]}
+# A type in which matrices are multiplied so many times more slowly than in the other is not tried.
+EMULATED = 3
+# A trial is ended once its process has lasted so many times as long as the best one's, or has all but filled the host.
+PATIENCE, LEAST_FREE_BYTES = 1.1, 2**30
 
 
 def add_python(parser: argparse.ArgumentParser) -> None:
@@ -40,11 +46,11 @@ def add_python(parser: argparse.ArgumentParser) -> None:
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
-    """The arguments that `search` reads."""
-    types = "by default both, less one in which this machine multiplies matrices at under half the other's rate"
+    """The arguments that `Search` reads."""
+    types = "by default both, less one that this machine only emulates"
     parser.add_argument("--trl-dtype", nargs="+", choices=TYPES, help=types)
-    sizes = "the samples in one of TRL's backward passes"
-    parser.add_argument("--trl-micro-batch", type=int, nargs="*", default=[4, 8, 16, 2], help=sizes)
+    sizes = "the samples in one of TRL's backward passes. The search starts at the first"
+    parser.add_argument("--trl-micro-batch", type=int, nargs="+", default=[4, 1, 2, 8, 16], help=sizes)
 
 
 def check_teachers(config: RunConfig) -> None:
@@ -97,13 +103,17 @@ def _rows(config: ResolvedConfig) -> list[dict[str, Any]]:
     return [row for rows in by_update for row in sorted(rows, key=lambda row: len(row.get("input_ids", ())))]
 
 
-def run(job: Job, folder: Path, python: str, until: Callable[[], bool] = bool) -> Result:
-    """The result has no `ends` if TRL was stopped by `until`."""
+def command(job: Job, folder: Path, python: str) -> list[str | Path]:
+    """Writes the job into the folder, and returns the command that does it."""
     write_text(folder / "job.json", to_json(job))
     (folder / "result.json").unlink(missing_ok=True)
-    command: list[str | Path] = [python, Path(__file__).with_name("trl_side.py"), folder]
+    return [python, Path(__file__).with_name("trl_side.py"), folder]
+
+
+def run(job: Job, folder: Path, python: str, until: Callable[[], bool] = bool) -> Result:
+    """The result has no `ends` if TRL was stopped by `until`."""
     paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]  # for mopd's graders
-    usage = measure(command, folder / "trl.out", until, PYTHONPATH=os.pathsep.join(paths))
+    usage = measure(command(job, folder, python), folder / "trl.out", until, PYTHONPATH=os.pathsep.join(paths))
     return result_of(folder) | {"settings": job["settings"], "seconds": usage.seconds, "peak_bytes": usage.peak_bytes}
 
 
@@ -133,34 +143,69 @@ def matrix_rate(dtype: str) -> float:
     return flops.matrix_rate(device, kind, 2048) if rate > 2e10 else rate  # An emulated type would take minutes.
 
 
-def search(
-    job: Job, folder: Path, arguments: argparse.Namespace, warm_up: int = 0, deadline: float = math.inf
-) -> list[Result]:
-    """Varies the type, then the size, then each switch, and keeps the fastest value of each. Returns every run."""
-    if not (types := arguments.trl_dtype):
-        rates = {dtype: matrix_rate(dtype) for dtype in TYPES}
-        types = [dtype for dtype, rate in rates.items() if 2 * rate >= max(rates.values())]
-    sizes = [size for size in arguments.trl_micro_batch if job["samples"] % size == 0]
-    if not sizes:
-        print(f"No setting of TRL is tried: no --trl-micro-batch divides an update's {job['samples']} samples.")
-        return []
-    axes: dict[str, list[Any]] = {"dtype": types, "micro_batch": sizes}
-    axes |= {switch: [False, True] for switch in SWITCHES.get(job["method"], ())}
-    best, tried, results = {key: values[0] for key, values in axes.items()}, [], list[Result]()
-    for key, value in ((key, value) for key, values in axes.items() for value in values):
-        if (settings := best | {key: value}) in tried:
-            continue
-        tried.append(settings)
-        if time.monotonic() + (results[-1]["seconds"] if results else 0) > deadline:
-            print(f"There is no time left for {title(settings)}.")
-            break
+def types_by_rate() -> list[str]:
+    """The faster first. A type that this machine only emulates is left out."""
+    rates = {dtype: matrix_rate(dtype) for dtype in TYPES}
+    fastest_first = sorted(rates, key=rates.__getitem__, reverse=True)
+    return [dtype for dtype in fastest_first if EMULATED * rates[dtype] >= max(rates.values())]
+
+
+class Search:
+    """Finds TRL's fastest settings in trials on a job's first `updates`, of which `warm_up` are not timed.
+
+    A trial is ended once it is clearly slower than the best so far.
+    """
+
+    def __init__(self, job: Job, folder: Path, python: str, updates: int, warm_up: int) -> None:
+        updates = min(updates, job["updates"])
+        self._job = job | {"updates": updates, "rows": job["rows"][: len(job["rows"]) * updates // job["updates"]]}
+        self._folder, self._python, self._warm_up = folder, python, warm_up
+        self._whole = job["updates"] / updates  # the job's length, in trials
+        self._best: Result = {}
+        self.trials: list[dict[str, Any]] = []  # `seconds` is None for one that was ended
+
+    def best(self, arguments: argparse.Namespace, deadline: float = math.inf) -> dict[str, Any]:
+        """Varies the size for as long as that gains, then the type, then each switch.
+
+        It starts no trial that would leave too little time for the whole job before the `deadline`.
+        """
+        if not (sizes := [size for size in arguments.trl_micro_batch if self._job["samples"] % size == 0]):
+            raise SystemExit(f"no --trl-micro-batch divides an update's {self._job['samples']} samples")
+        dtype, *other_types = arguments.trl_dtype or types_by_rate()
+        first = {"dtype": dtype, "micro_batch": sizes[0]}
+        changes: list[dict[str, Any]] = [{"dtype": other} for other in other_types]
+        changes += [{switch: True} for switch in SWITCHES.get(self._job["method"], ())]
+        if len(sizes) == 1 and not changes:
+            return first
+
+        def gains(change: dict[str, Any]) -> bool:
+            has_time = time.monotonic() + (1 + self._whole) * self._best.get("seconds", 0) < deadline
+            return has_time and self._wins(self._best.get("settings", first) | change)
+
+        larger, smaller = sorted(n for n in sizes if n > sizes[0]), sorted(n for n in sizes if n < sizes[0])[::-1]
+        if not (gains({}) and list(takewhile(gains, ({"micro_batch": size} for size in larger)))):
+            list(takewhile(lambda size: gains({"micro_batch": size}) or not self._best, smaller))
+        for change in changes:
+            gains(change)
+        return dict(self._best.get("settings", first))
+
+    def _wins(self, settings: dict[str, Any]) -> bool:
+        limit = time.monotonic() + PATIENCE * self._best.get("seconds", math.inf)
+
+        def is_lost() -> bool:
+            return time.monotonic() > limit or psutil.virtual_memory().available < LEAST_FREE_BYTES
+
         try:
-            results.append(result := run(job | {"settings": settings}, folder, arguments.trl_python))
+            result = run(self._job | {"settings": settings}, self._folder, self._python, is_lost)
         except SystemExit as failure:
             if "OutOfMemoryError" not in str(failure):
                 raise
-            print(f"{title(settings)} ran out of memory.")
-            continue
-        print(f"{title(settings)} took {result['ends'][-1]:.1f} s for {sum(result['tokens'])} tokens.", flush=True)
-        best = fastest(results, warm_up)["settings"]
-    return results
+            result = {}
+        # Not by the token: the types sample different answers, and a padded batch costs as much as its longest.
+        seconds = timed(result, self._warm_up)[0] if "ends" in result else None
+        self.trials.append({"settings": settings, "seconds": seconds})
+        outcome = f"took {seconds:.1f} s" if seconds else "was too slow, or ran out of memory"
+        print(f"A trial of {title(settings)} {outcome}.", flush=True)
+        if wins := bool(seconds and (not self._best or seconds < timed(self._best, self._warm_up)[0])):
+            self._best = result
+        return wins

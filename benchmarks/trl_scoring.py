@@ -5,13 +5,11 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig, TrainerCallback
+from transformers import AutoModelForCausalLM, TrainerCallback
 
 from mopd.evaluation.estimates import recovery
 from mopd.tasks import TASKS
-
-# Of rows that are sorted by length. A batch lasts as long as its longest answer.
-BATCH = 64
+from plain_side import answers
 
 
 def mean_recovery(scores: Mapping[str, float], domains: Mapping[str, Mapping[str, Any]]) -> float:
@@ -38,8 +36,7 @@ class Scoring(TrainerCallback):
         self._evaluate(0)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: object) -> None:
-        update, every = state.global_step, self._plan["every"]
-        if (update == state.max_steps or (every and update % every == 0)) and self._evaluate(update):
+        if state.global_step in self._plan["updates"] and self._evaluate(state.global_step):
             control.should_training_stop = True
 
     def _evaluate(self, update: int) -> bool:
@@ -49,20 +46,10 @@ class Scoring(TrainerCallback):
         self.found["evaluations"].append({"update": update, "scores": scores, "recovery": share})
         return bool(share >= self._plan["target"])
 
-    @torch.no_grad()
     def _score(self, model: Any, domain: str) -> float:
-        held_out, stops, tokenizer = self._plan["domains"][domain], self._plan["stops"], self._trainer.processing_class
-        rows, rewards = sorted(held_out["rows"], key=lambda row: len(row["input_ids"])), []
-        greedy = GenerationConfig(
-            do_sample=False, max_new_tokens=held_out["max_tokens"], eos_token_id=stops, pad_token_id=stops[0]
-        )
-        model.eval()
-        for batch in (rows[start : start + BATCH] for start in range(0, len(rows), BATCH)):
-            prompts = [{"input_ids": row["input_ids"]} for row in batch]
-            read = tokenizer.pad(prompts, padding_side="left", return_tensors="pt").to(model.device)
-            with torch.autocast(model.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
-                answers = model.generate(**read, generation_config=greedy)[:, read["input_ids"].shape[1] :]
-            for row, answer in zip(batch, answers.tolist(), strict=True):
-                end = next((place for place, token in enumerate(answer) if token in stops), None)
-                rewards.append(TASKS[held_out["task"]](row["label"])(tokenizer.decode(answer[:end])))
-        return fmean(rewards)
+        held_out, tokenizer = self._plan["domains"][domain], self._trainer.processing_class
+        rows, grader = held_out["rows"], TASKS[held_out["task"]]
+        prompts = [row["input_ids"] for row in rows]
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
+            said = answers(model.eval(), tokenizer, prompts, held_out["max_tokens"], self._plan["stops"], sample=False)
+        return fmean(grader(row["label"])(answer.text) for row, answer in zip(rows, said, strict=True))

@@ -1,7 +1,7 @@
 """mopd and TRL in turns, on the same rows with the same limits: distillation, SFT or GRPO.
 
-TRL is tried with each type and micro-batch size, and its fastest run counts. `make bench` runs the CPU's workload,
-where mopd has its default settings, and `make bench-gpu` the GPU's.
+TRL gets the type and the micro-batch size that are fastest in short trials. `make bench` runs the CPU's workload, where
+mopd has its default settings, and `make bench-gpu` the GPU's.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import time
 from datetime import datetime
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 
@@ -26,7 +27,8 @@ from mopd.config import RunConfig
 from mopd.config.config_file import build_config
 from mopd.models import flops
 from mopd.models.architecture import Architecture
-from mopd.models.model import pick_device, pick_dtype
+from mopd.models.model import pick_device
+from mopd.models.precision import pick_dtype
 from mopd.runs.hardware import describe_hardware
 from mopd.runs.plan import plan_run
 from mopd.text.tokenizer import Tokenizer
@@ -41,11 +43,15 @@ def run_mopd(config: RunConfig, scratch: Path) -> Result:
     usage = measure([*MOPD, "run", write_config(config, scratch / "run.yaml")], scratch / "mopd.out")
     folder = RunFolder(config.output)
 
-    def times(log: str, event: str) -> list[datetime]:
+    def times(log: str, event: str, **fields: object) -> list[datetime]:
         events = map(parse_event, (folder.logs / log).read_text().splitlines())
-        return [datetime.fromisoformat(line["time"]) for line in events if line.get("event") == event]
+        wanted = (fields | {"event": event}).items()
+        return [datetime.fromisoformat(line["time"]) for line in events if wanted <= line.items()]
 
-    start = (times("rollout-0.log", "weights_loaded") if config.generates else times("trainer-0.log", "ready"))[0]
+    starts = (
+        times("rollout-0.log", "weights_loaded", version=0) if config.generates else times("trainer-0.log", "ready")
+    )
+    start = starts[0]
     rows = list(map(json.loads, folder.metrics.read_text().splitlines()))
     assert len(rows) == config.training.updates and not any(row["skipped"] for row in rows)
     return {
@@ -108,7 +114,7 @@ def parse_arguments() -> argparse.Namespace:
     trl_jobs.add_python(parser)
     trl_jobs.add_settings(parser)
     parser.add_argument("--warm-up", type=int, default=0, help="updates that are not timed")
-    parser.add_argument("--seconds", type=float, default=math.inf, help="start no run that would end after this")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="cut TRL's trials short to end by then")
     parser.add_argument("--rounds", type=int, default=1, help="runs of each system, of which the fastest counts")
     return parser.parse_intermixed_args()
 
@@ -125,29 +131,32 @@ def main() -> None:
         config = build_config(tree, arguments.overrides, "bench", scratch)
         check_same_work(config, warm_up)
         job = trl_jobs.describe(plan_run(config).config, config.student.model)
-        our_type = str(pick_dtype(config.training.dtype, device)).removeprefix("torch.")
+        our_type = str(pick_dtype(config.training.dtype, device, config.student)).removeprefix("torch.")
         rates, our_runs, their_runs = dict.fromkeys(trl_jobs.TYPES, 0.0), [], []
+        search, settings = trl_jobs.Search(job, scratch, arguments.trl_python, warm_up + 1, warm_up), dict[str, Any]()
         for number in range(arguments.rounds):
             our_runs.append(run_mopd(config.model_copy(update={"output": scratch / f"run-{number}"}), scratch))
             # A shared host's rate wavers, so it is measured in every round, and the highest is the limit.
             rates = {kind: max(rate, trl_jobs.matrix_rate(kind)) for kind, rate in rates.items()}
-            their_runs += trl_jobs.search(job, scratch, arguments, warm_up, deadline)
+            settings = settings or search.best(arguments, deadline)
+            their_runs.append(trl_jobs.run(job | {"settings": settings}, scratch, arguments.trl_python))
         mine = [figures(config, job, run, warm_up, rates[our_type]) for run in our_runs]
         theirs = [figures(config, job, run, warm_up, rates[run["settings"]["dtype"]]) for run in their_runs]
     for result in [*mine, *theirs]:
         show(trl_jobs.title(result["settings"]) if "settings" in result else f"mopd in {our_type}", result)
-    ours, ratios = trl_jobs.fastest(mine, warm_up), {}
-    if theirs:
-        best = trl_jobs.fastest(theirs, warm_up)
-        ratios["throughput_ratio"] = ours["tokens_per_second"] / best["tokens_per_second"]
-        ratios["memory_ratio"] = ours["peak_bytes"] / best["peak_bytes"]
-        print(
-            f"In {method}, mopd has {ratios['throughput_ratio']:.2f} times the throughput of the fastest "
-            f"{trl_jobs.title(best['settings'])}, in {ratios['memory_ratio']:.0%} of its host memory."
-        )
+    ours, best = trl_jobs.fastest(mine, warm_up), trl_jobs.fastest(theirs, warm_up)
+    ratios = {
+        "throughput_ratio": ours["tokens_per_second"] / best["tokens_per_second"],
+        "memory_ratio": ours["peak_bytes"] / best["peak_bytes"],
+    }
+    print(
+        f"In {method}, mopd has {ratios['throughput_ratio']:.2f} times the throughput of "
+        f"{trl_jobs.title(settings)}, in {ratios['memory_ratio']:.0%} of its host memory."
+    )
     print("The arithmetic limit is for", ", ".join(f"{rate / 1e9:,.0f} GFLOP/s in {k}" for k, rate in rates.items()))
     workload = {**tree, "overrides": arguments.overrides, "warm_up": warm_up, "matrix_flops": rates}
-    found = {**ratios, "mopd": ours, "trl": theirs, "workload": workload, "hardware": describe_hardware()}
+    found = {**ratios, "mopd": ours, "trl": best, "trl_trials": search.trials}
+    found |= {"workload": workload, "hardware": describe_hardware()}
     record(found if method == "distillation" else {method: found})
 
 
