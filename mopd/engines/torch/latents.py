@@ -4,14 +4,14 @@ Keys and values are linear in that latent. So a step maps its queries to the lat
 one shared key that is also the value, and maps the result back.
 """
 
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mopd.models.architecture import Layer
+from mopd.models.overriding import override
 
 TO_KEYS, TO_VALUES = "to_keys", "to_values"
 
@@ -19,8 +19,8 @@ TO_KEYS, TO_VALUES = "to_keys", "to_values"
 def expose(layers: Iterable[Layer]) -> None:
     """Makes each latent attention's keys bear the parts that they are made from, as `latent`."""
     for attention in (layer.attention for layer in layers):
-        if hasattr(attention, "expand_kv") and not hasattr(attention, "exposes_latents"):
-            attention.__class__ = _exposing(attention.__class__)
+        if hasattr(attention, "expand_kv"):
+            override(attention, "expand_kv", _exposing)
 
 
 def behind(key: Tensor) -> Tensor | None:
@@ -41,15 +41,10 @@ def maps(attention: Any, like: Tensor) -> dict[str, Tensor]:
     return {TO_KEYS: keys[0], TO_VALUES: values[0]}
 
 
-@cache
-def _exposing(kind: Any) -> type:
-    own = kind.expand_kv
-
+def _exposing(own: Callable[..., Any]) -> Callable[..., Any]:
     def expand_kv(attention: Any, *parts: Tensor) -> tuple[Tensor, Tensor]:
         key, value = own(attention, *parts)
         key.latent = parts
         return key, value
 
-    return type(
-        kind.__name__, (kind,), {"expand_kv": expand_kv, "exposes_latents": True, "__module__": kind.__module__}
-    )
+    return expand_kv

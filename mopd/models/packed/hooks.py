@@ -1,7 +1,7 @@
 """Makes a model's layers call their batch's `attend` and `mix`, which are all that joins one token to another."""
 
 from collections.abc import Callable
-from functools import cache, partial, wraps
+from functools import partial
 from typing import Any
 
 import transformers
@@ -10,6 +10,7 @@ from torch import Tensor
 from mopd.models import fast_paths
 from mopd.models.architecture import Architecture
 from mopd.models.batch import Batch
+from mopd.models.overriding import override
 from mopd.models.packed import attention, probe
 
 ATTENTION = "mopd_packed"
@@ -23,8 +24,8 @@ class Hooks:
         self._name = ATTENTION
         self.designs: set[probe.Design] = set()
         for layer in self._layers:
-            if layer.mixer and not hasattr(layer.mixer, "calls_mix"):
-                layer.mixer.__class__ = _hooked(layer.mixer.__class__)
+            if layer.mixer:
+                override(layer.mixer, "forward", _calling_mix)
 
     def switch(self, on: bool) -> None:
         """Chooses between these hooks and the model's own attention, for a pass and its backward pass."""
@@ -64,18 +65,13 @@ def _attention(
     return batch.attend(layer, query, key, value, options), None
 
 
-@cache
-def _hooked(kind: Any) -> type:
-    """A mixer's class, with the hook. If each mixer had a `forward` of its own, each would be compiled anew."""
-    own = kind.forward
-
-    @wraps(own)
+def _calling_mix(own: Callable[..., Any]) -> Callable[..., Any]:
     def forward(mixer: Any, *states: Tensor, batch: Batch | None = None, **rest: Any) -> Any:
         if batch is None or batch.mix is None:
             return own(mixer, *states, **rest)
         return batch.mix(mixer, partial(own, mixer), states[0] if states else rest["hidden_states"])
 
-    return type(kind.__name__, (kind,), {"forward": forward, "calls_mix": True, "__module__": kind.__module__})
+    return forward
 
 
 transformers.AttentionInterface.register(ATTENTION, _attention)
