@@ -133,12 +133,15 @@ def note_unloaded(module: Any, names: Collection[str]) -> None:
     setattr(module, UNLOADED, [*ignored, *(f"^{re.escape(name)}$" for name in names)])
 
 
+def tying_parts(config: Any) -> list[Any]:
+    """The parts of a config that mark the head as tied."""
+    parts = (config, config.get_text_config(decoder=True))
+    return [part for part in parts if getattr(part, "tie_word_embeddings", False)]
+
+
 def _untie(config: Any) -> bool:
     """Marks the head as untied in the config. Returns whether it was marked as tied before."""
-    parts = [
-        part for part in (config, config.get_text_config(decoder=True)) if getattr(part, "tie_word_embeddings", False)
-    ]
-    for part in parts:
+    for part in (parts := tying_parts(config)):
         part.tie_word_embeddings = False
     return bool(parts)
 

@@ -148,8 +148,7 @@ class _NoEngine:
 def _form(source: ModelConfig) -> tuple[bool, Any]:
     """The ways in which a merge's tensors can differ from its base's, other than in their values."""
     config = hub.load_model_config(source)
-    parts = (config, config.get_text_config(decoder=True))
-    return any(getattr(part, "tie_word_embeddings", False) for part in parts), hub.quantization(config)
+    return bool(hub.tying_parts(config)), hub.quantization(config)
 
 
 def _stores_buffers(source: ModelConfig) -> bool:
