@@ -1,8 +1,6 @@
 """Self-teacher, sampler = trainer, and partition. The fourth, the ledger, is in test_ledger.py and test_runs.py."""
 
 import asyncio
-import os
-import subprocess
 
 import numpy as np
 import pytest
@@ -12,10 +10,10 @@ import yaml
 import partition_worker
 from architectures import PRODUCTION, write_architecture
 from mopd.config.config_file import load_config
-from mopd.launch.local.layout import torchrun
 from mopd.models import model as model_module
 from mopd.tasks import TASKS
 from mopd_trainer.ranks import Ranks
+from ranked import run_ranks
 from rig import flat_weights, make_learner, rig
 from support import WORDS, make_config, recipe, write_model
 
@@ -75,12 +73,7 @@ def test_micro_batches_packing_head_chunks_and_sharding_do_not_change_the_gradie
     path.write_text(yaml.safe_dump(recipe(tmp_path, models)))
     for kind in PRODUCTION:
         write_architecture(tmp_path / kind, kind)
-    # Two nodes of one rank each: two torchrun agents that meet.
-    command, environment = torchrun(1, tmp_path)
-    command = [part.replace("--nnodes=1", "--nnodes=2") for part in [*command, partition_worker.__file__, str(path)]]
-    environment |= {"OMP_NUM_THREADS": "1"}  # Each would take every core, and spin while it waits for the other.
-    nodes = [subprocess.Popen(command, env={**os.environ, **environment}) for _ in range(2)]
-    assert [node.wait() for node in nodes] == [0, 0]
+    run_ranks(partition_worker, 1, tmp_path, path, nodes=2)
     results = [torch.load(tmp_path / f"rank-{rank}.pt") for rank in (0, 1)]
     whole = partition_worker.all_steps(path, Ranks(torch.device("cpu")))
     monkeypatch.setitem(model_module.CHUNK_LOGITS, "cpu", 7 * len(WORDS))

@@ -1,9 +1,5 @@
 """The partition invariant with divided experts, on two and four ranks over gloo."""
 
-import os
-import subprocess
-import sys
-
 import expert_worker
 import numpy as np
 import pytest
@@ -11,8 +7,8 @@ import torch
 from expert_worker import CASES, LAYOUTS, RESUMED, Result
 
 from launching import write_config
-from mopd.launch.local.layout import torchrun
 from mopd_trainer.ranks import Ranks
+from ranked import run_ranks
 from rig import flat_weights
 
 ALONE = Ranks(torch.device("cpu"))
@@ -20,9 +16,7 @@ ALONE = Ranks(torch.device("cpu"))
 
 def launch(path, count, meeting):
     """What each rank has found, by layout and case."""
-    command, environment = torchrun(count, meeting)
-    environment = {**os.environ, **environment, "PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
-    subprocess.run([*command, expert_worker.__file__, str(path)], env=environment, check=True)
+    run_ranks(expert_worker, count, meeting, path)
     return [torch.load(path.with_name(f"rank-{rank}-of-{count}.pt")) for rank in range(count)]
 
 

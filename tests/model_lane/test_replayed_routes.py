@@ -1,8 +1,5 @@
 """Replay of routes on several ranks, in compiled layers, and through a whole run."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,11 +11,11 @@ from cuda_stand_ins import use_flash_attention
 from engines.driving import generate
 from launching import read_lines, write_config
 from mopd.engines import Request
-from mopd.launch.local.layout import torchrun
 from mopd.models import fast_paths
 from mopd.models.kernels import compiled
 from mopd.samples.prompt import Prompt
 from mopd_trainer.ranks import Ranks
+from ranked import run_ranks
 from replaying import REPLAY, own_routes, reporting_engine, write_mixture
 from support import ids
 
@@ -55,9 +52,7 @@ def path(tmp_path, models):
 
 
 def test_no_layout_of_the_ranks_changes_the_update_or_its_figures(tmp_path, path):
-    command, environment = torchrun(2, tmp_path)
-    environment = {**os.environ, **environment, "PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
-    subprocess.run([*command, replay_worker.__file__, str(path)], env=environment, check=True)
+    run_ranks(replay_worker, 2, tmp_path, path)
     expected = {case: step(path, ALONE, *settings) for case, settings in CASES.items()}
     for rank in range(2):
         for (layout, case), (change, figures) in torch.load(tmp_path / f"rank-{rank}.pt").items():

@@ -1,7 +1,5 @@
 """Four ranks, of which none holds the whole model, load and publish what one rank does."""
 
-import os
-import subprocess
 from functools import partial
 from pathlib import Path
 
@@ -11,9 +9,9 @@ import yaml
 import versions_worker
 from architectures import write_architecture
 from models import storage
-from mopd.launch.local.layout import torchrun
 from mopd.models import token_rows
 from mopd_trainer.ranks import Ranks
+from ranked import run_ranks
 from support import EOS, recipe
 
 assert_same = partial(torch.testing.assert_close, rtol=0, atol=0)
@@ -36,8 +34,7 @@ def flat(snapshot):
 def test_four_ranks_load_and_publish_what_one_does_and_each_keeps_only_its_share(tmp_path, models):
     (path := tmp_path / "run.yaml").write_text(yaml.safe_dump(recipe(tmp_path, models)))
     write_models(tmp_path)
-    command, environment = torchrun(4, tmp_path)
-    subprocess.run([*command, versions_worker.__file__, str(path)], env={**os.environ, **environment}, check=True)
+    run_ranks(versions_worker, 4, tmp_path, path)
     four, one = torch.load(tmp_path / "results.pt"), versions_worker.publish_all(path, Ranks(torch.device("cpu")))
     assert token_rows.IDS in flat(four["adapter and token rows"]["after"])
     assert "lm_head.weight" in flat(four["falsely tied"]["after"]) and len(four["hub layout"]["after"]) > 2

@@ -1,9 +1,5 @@
 """The partition invariant with split sequences and with HSDP, on four ranks over gloo."""
 
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import split_worker
@@ -12,9 +8,9 @@ import yaml
 
 from architectures import write_architecture
 from mopd.base.errors import InputError
-from mopd.launch.local.layout import torchrun
 from mopd.prepare.checks.check import check
 from mopd_trainer.ranks import Ranks
+from ranked import run_ranks
 from support import make_config, recipe
 
 
@@ -23,9 +19,7 @@ def test_no_layout_of_the_ranks_changes_the_update(tmp_path, models):
     path.write_text(yaml.safe_dump(recipe(tmp_path, models)))
     for kind in split_worker.FAMILIES:
         write_architecture(tmp_path / kind, kind, **split_worker.CHANGES.get(kind, {}))
-    command, environment = torchrun(4, tmp_path)
-    environment = {**os.environ, **environment, "PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
-    subprocess.run([*command, split_worker.__file__, str(path)], env=environment, check=True)
+    run_ranks(split_worker, 4, tmp_path, path)
     alone = Ranks(torch.device("cpu"))
     expected, trained = split_worker.steps(path, alone), split_worker.resumed(path, alone, [[]] * 3)
     for rank in range(4):
