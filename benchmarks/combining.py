@@ -59,9 +59,10 @@ class Comparison:
         self._lengths = {name: self._prompt_length(name) for name in config.trained_domains}
         self._start_cost = 0.0
         if merge := self.auto.manifest.get("merge"):
-            answers = self.auto.summary["evaluations"][0]["domains"].items()
-            trial = sum(self._pass(name, f["prompts"], f["prompts"] * f["response_tokens"]) for name, f in answers)
-            self._start_cost = len(merge["trials"]) * trial
+            start = self.auto.summary["evaluations"][0]["domains"]
+            for name, found in (entry for trial in merge["trials"] for entry in trial["domains"].items()):
+                rows = found.get("answered", start[name]["prompts"])  # A scale that lost the race answered only some.
+                self._start_cost += self._pass(name, rows, rows * start[name]["response_tokens"])
 
     def variants(self) -> dict[str, Callable[[Path, float], Trained]]:
         """Each takes a folder and a learning rate."""
