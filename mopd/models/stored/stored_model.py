@@ -146,6 +146,9 @@ class _Reader:
         self._how = LoadStateDictConfig(
             dtype=dtype, dtype_plan=plan, hf_quantizer=quantizer, weight_mapping=conversions
         )
+        # transformers would walk the whole skeleton for each tensor, although `read` leaves it as it was.
+        tensors, buffers = self._module.state_dict(), list(self._module.named_buffers())
+        self._module.state_dict, self._module.named_buffers = lambda: tensors, lambda: buffers
 
     def read(self, name: str) -> Tensor:
         with hub.reading("model", self._source.model):
