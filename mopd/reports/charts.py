@@ -8,11 +8,13 @@ from typing import NamedTuple
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 STYLE = {
     "figure.figsize": (4.6, 2.9),
+    "figure.dpi": 72,  # as in SVG, so that text is measured once
     "font.size": 9,
     "svg.fonttype": "none",
     "text.parse_math": False,
@@ -69,5 +71,7 @@ def bars(title: str, seconds: Mapping[str, float]) -> Chart | None:
 def _finish(title: str, axes: Axes) -> Chart:
     figure = axes.get_figure(root=True)
     assert figure
-    figure.savefig(svg := io.BytesIO(), format="svg", bbox_inches="tight", metadata={"Date": None})
+    FigureCanvasSVG(figure)
+    box = figure.get_tightbbox().padded(0.1)  # With "tight", matplotlib would draw the figure twice.
+    figure.savefig(svg := io.BytesIO(), format="svg", bbox_inches=box, metadata={"Date": None})
     return Chart(title, "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode())
