@@ -8,7 +8,7 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -135,11 +135,17 @@ def keep_aside(folder: Path) -> Path:
     return folder.rename(next(name for name in names if not name.exists()))
 
 
-def seal(folder: Path, digests: bool = False) -> None:
-    """Writes an index of the files' sizes, and optionally digests, so that readers can detect an incomplete folder."""
+def seal(folder: Path, digests: bool = False, known: Mapping[str, str] | None = None) -> None:
+    """Writes an index of the files' sizes, and optionally digests, so that readers can detect an incomplete folder.
+
+    Files whose digests are `known` are not read.
+    """
     files = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / INDEX)
-    index = {"bytes": {str(path.relative_to(folder)): path.stat().st_size for path in files}}
-    write_document(folder / INDEX, index | ({"sha256": digest_files(folder, index["bytes"])} if digests else {}))
+    index: dict[str, Any] = {"bytes": {str(path.relative_to(folder)): path.stat().st_size for path in files}}
+    if digests:
+        unread = [name for name in index["bytes"] if name not in (known or ())]
+        index["sha256"] = {**digest_files(folder, unread), **(known or {})}
+    write_document(folder / INDEX, index)
 
 
 def sha256(path: Path) -> str:

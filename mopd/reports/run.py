@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +32,13 @@ class Step(NamedTuple):
     kind: str  # reply, call, said or error
     title: str
     text: str
+
+
+def import_ahead() -> None:
+    """Imports matplotlib in the background, for a report that is soon to be written. That reports any failure."""
+    thread = ThreadPoolExecutor(1)
+    thread.submit(import_module, "mopd.reports.charts")
+    thread.shutdown(wait=False)
 
 
 def try_report(root: Path) -> None:

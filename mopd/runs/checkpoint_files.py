@@ -4,6 +4,7 @@ import io
 import pickle
 from dataclasses import is_dataclass
 from enum import Enum, EnumType
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -51,9 +52,13 @@ def _member(home: Any, name: str) -> Enum:
 
 
 class _Reader(dcp.FileSystemReader):
-    """torch's own reader unpickles whatever `.metadata` holds."""
+    """torch's own reader unpickles whatever `.metadata` holds, and does so again for each load."""
 
     def read_metadata(self, *_arguments: Any, **_options: Any) -> dcp.Metadata:
+        return self._metadata
+
+    @cached_property
+    def _metadata(self) -> dcp.Metadata:
         with Path(self.path, ".metadata").open("rb") as file:
             metadata: dcp.Metadata = _Unpickler(file).load()
         return metadata
@@ -74,20 +79,25 @@ def read_metadata(checkpoint: Path) -> dcp.Metadata:
     return _Reader(checkpoint).read_metadata()
 
 
-def load_state(checkpoint: Path, state: dict[str, Any], alone: bool = True) -> None:
+def load_state(checkpoint: Path, state: dict[str, Any], alone: bool) -> None:
     """Fills `state` in place, as `dcp.load` does. Unless it is `alone`, every rank calls this."""
     dcp.load(state, storage_reader=_Reader(checkpoint), planner=_Planner(), no_dist=alone)
+
+
+def word_sum(tensor: torch.Tensor) -> int:
+    """A tensor's part of the checksum, which adds up 32-bit words, and so is the same however they are sharded."""
+    return int(tensor.detach().flatten().view(torch.int32).sum(dtype=torch.int32)) if tensor.element_size() == 4 else 0
 
 
 def verify_checkpoint(checkpoint: Path) -> None:
     """Raises InputError, naming the file, for one that is not as it was written."""
     if not (cause := damage(checkpoint)) and not sealed_digests(checkpoint):
         # An earlier release kept only a sum over the tensors, so those are read, one at a time.
-        words = 0
-        for key, entry in stored_tensors(checkpoint).items():
+        words, stored = 0, StoredTensors(checkpoint)
+        for key, entry in stored.entries.items():
             if entry.properties.dtype.itemsize == 4:
-                read_into(checkpoint, {key: (tensor := torch.empty(entry.size, dtype=entry.properties.dtype))})
-                words += int(tensor.flatten().view(torch.int32).sum(dtype=torch.int32))
+                stored.read_into({key: (tensor := torch.empty(entry.size, dtype=entry.properties.dtype))})
+                words += word_sum(tensor)
         if words % 2**32 != read_document(checkpoint / CHECKSUM)["sum"]:
             cause = f"the tensors in {checkpoint}/*.distcp are not those that were saved"
     if cause:
@@ -115,23 +125,31 @@ def _foreign(checkpoint: Path, failure: ForeignError) -> InputError:
     return InputError(f"cannot read the checkpoint {checkpoint}: {failure}, which could run code; use another")
 
 
-def stored_tensors(checkpoint: Path) -> dict[str, dcp.TensorStorageMetadata]:
-    try:
-        stored = read_metadata(checkpoint).state_dict_metadata
-    except Exception as error:  # A pickle may raise anything.
-        cause = InputError(f"cannot read the checkpoint {checkpoint}: its .metadata is damaged ({error})")
-        raise refusal(checkpoint, error) or cause from error
-    return {key: entry for key, entry in stored.items() if isinstance(entry, dcp.TensorStorageMetadata)}
-
-
 def explain(error: dcp.CheckpointException) -> str:
     failure, _ = next(iter(error.failures.values()))
     return f"{type(failure).__name__}: {failure}"
 
 
-def read_into(checkpoint: Path, state: dict[str, Any]) -> None:
-    try:
-        load_state(checkpoint, state)
-    except dcp.CheckpointException as error:
-        stored_tensors(checkpoint)  # This raises a clearer error if .metadata is the cause.
-        raise InputError(f"cannot read the checkpoint {checkpoint}: {explain(error)}") from error
+class StoredTensors:
+    """A checkpoint's tensors, which one process reads a few at a time."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        self._checkpoint, self._reader = checkpoint, _Reader(checkpoint)
+        try:
+            stored = self._reader.read_metadata().state_dict_metadata
+        except Exception as error:  # A pickle may raise anything.
+            cause = InputError(f"cannot read the checkpoint {checkpoint}: its .metadata is damaged ({error})")
+            raise refusal(checkpoint, error) or cause from error
+        self.entries = {key: entry for key, entry in stored.items() if isinstance(entry, dcp.TensorStorageMetadata)}
+
+    def read_into(self, state: dict[str, Any]) -> None:
+        try:
+            dcp.load(state, storage_reader=self._reader, planner=_Planner(), no_dist=True)
+        except dcp.CheckpointException as error:
+            raise InputError(f"cannot read the checkpoint {self._checkpoint}: {explain(error)}") from error
+
+    def are_one(self, *keys: str) -> bool:
+        """Whether these name the same bytes of the files."""
+        places = self._reader.read_metadata().storage_data.items()
+        first, *others = ([(index.offset, place) for index, place in places if index.fqn == key] for key in keys)
+        return all(other == first for other in others)

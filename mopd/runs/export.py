@@ -27,7 +27,7 @@ from mopd.models.stored.stored_model import StoredModel, aliases
 from mopd.models.stored.untrained import FILE as UNTRAINED
 from mopd.models.stored.untrained import read_untrained, undeclare_untrained
 from mopd.models.stored.weight_writer import by_layer, in_hub_layout, raw_bytes, write_weights
-from mopd.runs.checkpoint_files import read_into, stored_tensors, verify_checkpoint
+from mopd.runs.checkpoint_files import StoredTensors, verify_checkpoint
 from mopd.runs.relocation import find_base
 
 # torch warns when it loads a checkpoint in a single process, although that is what we ask for.
@@ -63,6 +63,14 @@ def find_best(run: Path) -> Path:
     return find_checkpoint(run / best)
 
 
+class Live(NamedTuple):
+    """A whole model in memory, whose checkpoint may still be on its way to the disk."""
+
+    tensors: Mapping[str, Tensor]
+    describe: Callable[[Path], None]  # writes what a checkpoint has beside its tensors
+    await_checkpoint: Callable[[], None]
+
+
 class Exported(NamedTuple):
     written: dict[str, list[str]]  # the files' names, under "model" and any "adapter"
     kept: list[Path]  # the user's files that were in the way, by their new names
@@ -76,16 +84,24 @@ def export(
     trust_remote_code: bool = False,
     card: str = "",
     before: Mapping[str, Mapping[str, str]] | None = None,
+    is_verified: bool = False,
+    live: Live | None = None,
 ) -> Exported:
     """Writes the model. For LoRA that is the merged one, and the adapter goes to `adapter_folder`.
 
     `before` has the digests of an earlier export into these folders. No other file in them is overwritten.
+    A `live` model is read in place of its checkpoint, and its export appears only after that does.
     """
-    verify_checkpoint(checkpoint)
+    if not is_verified:
+        verify_checkpoint(checkpoint)
     shutil.rmtree(scratch := scratch_path(model_folder), ignore_errors=True)
     (model := scratch / "model").mkdir(parents=True)
     try:
-        _write(checkpoint, model, scratch / "adapter", getattr(torch, dtype), trust_remote_code)
+        if live:
+            live.describe(checkpoint := scratch / "described")
+        _write(checkpoint, model, scratch / "adapter", getattr(torch, dtype), trust_remote_code, live)
+        if live:
+            live.await_checkpoint()
         found = Exported({}, [])
         for name, folder in (("model", model_folder), ("adapter", adapter_folder)):
             if (scratch / name).exists():
@@ -104,9 +120,13 @@ class _Trained(NamedTuple):
     untrained: dict[str, Tensor]
 
 
-def _write(checkpoint: Path, folder: Path, adapter: Path, dtype: torch.dtype, trust_remote_code: bool) -> None:
-    is_adapter = (checkpoint / lora.ADAPTER_CONFIG).exists()
-    trained = _merged(checkpoint, adapter, trust_remote_code) if is_adapter else _whole(checkpoint, trust_remote_code)
+def _write(
+    checkpoint: Path, folder: Path, adapter: Path, dtype: torch.dtype, trust_remote_code: bool, live: Live | None
+) -> None:
+    if (checkpoint / lora.ADAPTER_CONFIG).exists():
+        trained = _merged(checkpoint, adapter, trust_remote_code)
+    else:
+        trained = _whole(checkpoint, trust_remote_code, live)
     shutil.copytree(checkpoint / MODEL_FILES, folder, dirs_exist_ok=True)  # the original's other files
     describe_weights(folder, dtype, is_tied(trained.module))
     if not trained.untrained:
@@ -116,9 +136,7 @@ def _write(checkpoint: Path, folder: Path, adapter: Path, dtype: torch.dtype, tr
     loaded = StoredModel(ModelConfig(model=str(folder), trust_remote_code=trust_remote_code), dtype)
     for name in expected | dict.fromkeys(loaded):
         if name not in loaded or expected.get(name) != _fingerprint(_as(loaded[name], dtype)):
-            raise RunError(
-                f"transformers would load another {name} from the export than {checkpoint} has; none was written"
-            )
+            raise RunError(f"transformers would load another {name} from the export than was trained; none was written")
 
 
 def _write_weights(trained: _Trained, folder: Path, dtype: torch.dtype) -> dict[str, int]:
@@ -151,31 +169,40 @@ def _fingerprint(tensor: Tensor) -> int:
     return zlib.crc32(raw_bytes(tensor))
 
 
-def _whole(checkpoint: Path, trust_remote_code: bool) -> _Trained:
+def _whole(checkpoint: Path, trust_remote_code: bool, live: Live | None) -> _Trained:
+    source = ModelConfig(model=str(checkpoint / MODEL_FILES), trust_remote_code=trust_remote_code)
+    module = skeleton(source, torch.float32)
+    untrained = load_file(checkpoint / UNTRAINED) if (checkpoint / UNTRAINED).exists() else {}
+    if live:
+        return _Trained(module, lambda layer: [t.copy_(live.tensors[name]) for name, t in layer.items()], untrained)
+    stored = StoredTensors(checkpoint)
+
     def read(tensors: dict[str, Tensor]) -> None:
-        read_into(checkpoint, {"model": tensors})
+        stored.read_into({"model": tensors})
 
     def fingerprint(name: str) -> int:
         read({name: (tensor := torch.empty(module.get_parameter(name).shape))})
         return _fingerprint(tensor)
 
-    source = ModelConfig(model=str(checkpoint / MODEL_FILES), trust_remote_code=trust_remote_code)
-    module = skeleton(source, torch.float32)
+    def differ(first: str, second: str) -> bool:
+        return not stored.are_one(f"model.{first}", f"model.{second}") and fingerprint(first) != fingerprint(second)
+
     # An earlier release saved a config that says the head is tied, even if the head was trained separately.
-    if any(fingerprint(first) != fingerprint(second) for first, second in module.all_tied_weights_keys.items()):
+    if any(differ(*names) for names in module.all_tied_weights_keys.items()):
         module = skeleton(source, torch.float32, tied=False)
-    return _Trained(module, read, load_file(checkpoint / UNTRAINED) if (checkpoint / UNTRAINED).exists() else {})
+    return _Trained(module, read, untrained)
 
 
 def _merged(checkpoint: Path, adapter: Path, trust_remote_code: bool) -> _Trained:
     config = lora.read_adapter_config(str(checkpoint))
     name = find_base(config.base_model_name_or_path, checkpoint.resolve().parent.parent)
+    stored = StoredTensors(checkpoint)
     tensors = {
         key.removeprefix("model."): torch.empty(entry.size)
-        for key, entry in stored_tensors(checkpoint).items()
+        for key, entry in stored.entries.items()
         if key.startswith("model.") and ".lora_" in key
     }
-    read_into(checkpoint, {"model": tensors})
+    stored.read_into({"model": tensors})
     adapter.mkdir()
     described = json.loads((checkpoint / lora.ADAPTER_CONFIG).read_bytes()) | {"base_model_name_or_path": name}
     (adapter / lora.ADAPTER_CONFIG).write_text(json.dumps(described, indent=2, sort_keys=True))

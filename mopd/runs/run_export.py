@@ -3,18 +3,41 @@
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mopd.base.run_folder import RunFolder, digest_files, read_document, sha256
 from mopd.runs.manifest import add_to_manifest
 
+if TYPE_CHECKING:
+    from mopd.runs.export import Live
 
-def write_export(folder: RunFolder, update: int, dtype: str, trust_remote_code: bool, card: str = "") -> list[str]:
-    """Exports the checkpoint of `update` to the run's `model/` and `adapter/`. Returns warnings."""
+
+def write_export(
+    folder: RunFolder,
+    update: int,
+    dtype: str,
+    trust_remote_code: bool,
+    card: str = "",
+    is_verified: bool = False,
+    live: "Live | None" = None,
+) -> list[str]:
+    """Exports the checkpoint of `update` to the run's `model/` and `adapter/`. Returns warnings.
+
+    A checkpoint `is_verified` if this process has just written or loaded it.
+    """
     from mopd.runs.export import export  # Imported late, so that the launcher does not load torch.
 
     before = read_document(folder.manifest).get("export", {})
     written, kept = export(
-        folder.checkpoint(update), folder.model, folder.adapter, dtype, trust_remote_code, card, before
+        folder.checkpoint(update),
+        folder.model,
+        folder.adapter,
+        dtype,
+        trust_remote_code,
+        card,
+        before,
+        is_verified,
+        live,
     )
     digests = {name: digest_files(folder.root / name, files) for name, files in written.items()}
     add_to_manifest(folder, export=digests, export_dtype=dtype)

@@ -1,10 +1,17 @@
-"""Sharded checkpoints, which resume on any number of ranks. Every rank calls these."""
+"""Sharded checkpoints, which resume on any number of ranks. Every rank calls these.
+
+A thread writes each one from the live tensors, while the next batch is awaited and its gradient is computed.
+"""
 
 import errno
 import json
+import os
 import shutil
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import asdict
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +20,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 
 from mopd.base.errors import CrashError, InputError, RunError
 from mopd.base.limits import SPARE_BYTES
@@ -29,19 +37,33 @@ from mopd.base.run_folder import (
     whole_files,
     write_document,
 )
-from mopd.base.system import release_memory
-from mopd.runs.checkpoint_files import CHECKSUM, explain, load_state, read_metadata, refusal
+from mopd.base.system import usable_memory
+from mopd.runs.checkpoint_files import CHECKSUM, explain, load_state, read_metadata, refusal, word_sum
 from mopd.runs.export import CARD, HISTORY, MODEL_FILES
 from mopd.runs.manifest import record_checkpoint
 from mopd_trainer.learning.learner import Learner
 from mopd_trainer.learning.sharding import local
+from mopd_trainer.ranks import Ranks
 from mopd_trainer.records.history import History
+from mopd_trainer.tensor_writer import Written, write_tensors
+
+STAGING_SHARE = 0.1  # of a machine's memory
+
+
+@dataclass
+class _Saving:
+    update: int
+    thread: ThreadPoolExecutor
+    tensors: Future[Written]
+    is_read: threading.Event
+    commit: Future[None] | None = None
 
 
 class Checkpoints:
     def __init__(self, folder: RunFolder, keep: int, learner: Learner) -> None:
         self._folder, self._keep = folder, keep
         self._student, self._optimizer, self._ranks = learner.student, learner.optimizer, learner.student.mesh.ranks
+        self._saving: _Saving | None = None
 
     def restore(self) -> History:
         """Loads the latest checkpoint that is whole, and only then sets the later ones aside."""
@@ -65,27 +87,87 @@ class Checkpoints:
             )
         return History()
 
-    def save(self, history: History, card: str = "") -> None:
-        """The checkpoint appears whole, or not at all."""
-        path, state = self._folder.checkpoint(history.update), self._state()
-        scratch, checksum = scratch_path(path), self._checksum(state)
-        try:
-            self._ranks.lead(lambda: self._begin(scratch, state, history, checksum, card))
-            try:
-                dcp.save(state, checkpoint_id=scratch, no_dist=self._ranks.count == 1)
-            except dcp.CheckpointException as error:
-                raise RunError(f"cannot write {path}: {explain(error)}") from error
-            self._ranks.lead(lambda: self._commit(scratch, path))
-        finally:
-            if self._ranks.leads:
-                shutil.rmtree(scratch, ignore_errors=True)
+    def begin(self, update: int) -> None:
+        """Starts to write the tensors, ahead of `save`. They must not change until `wait_for_tensors` returns."""
+        if self._saving and self._saving.update == update and not self._saving.commit:
+            return
+        self.settle()
+        state, is_read = self._state(), threading.Event()
+        if self._stage(state):
+            is_read.set()
+        thread = ThreadPoolExecutor(1, "checkpoint")
+        tensors = thread.submit(self._write, self._beside, self._folder.checkpoint(update), state, is_read.set)
+        tensors.add_done_callback(lambda _: is_read.set())  # A write that has failed reads no more.
+        self._saving = _Saving(update, thread, tensors, is_read)
+
+    def save(self, history: History, card: str = "", in_background: bool = False) -> None:
+        """The checkpoint appears whole, or not at all. If it is written `in_background`, `settle` must follow."""
+        self.begin(history.update)
+        saving = self._saving
+        assert saving
+        saving.commit = saving.thread.submit(self._commit, self._beside, saving.tensors, asdict(history), card)
+        saving.thread.shutdown(wait=False)
+        if not in_background:
+            self.settle()
+
+    @property
+    def is_reading(self) -> bool:
+        return bool(self._saving and not self._saving.is_read.is_set())
+
+    def wait_for_tensors(self) -> None:
+        """Returns once this rank's weights and optimiser may change. It needs no other rank's main thread."""
+        if self._saving:
+            self._saving.is_read.wait()
+
+    def is_pending(self, only_if_ended: bool = False) -> bool:
+        """Whether `settle` has a checkpoint to see to. The ranks agree on it."""
+        if not (commit := self._saving and self._saving.commit):
+            return False
+        return not only_if_ended or any(self._ranks.gather(commit.done()))
+
+    def settle(self) -> None:
+        """Waits until the last `save` is committed, or raises what stopped it."""
+        if commit := self._saving and self._saving.commit:
+            self._saving = None
+            commit.result()
+            self._ranks.lead(lambda: record_checkpoint(self._folder))  # Only this thread writes the manifest.
 
     def prune(self, best: int | None, in_use: Path | None, protected: Collection[int] = ()) -> None:
         for update in self._folder.checkpointed_updates()[: -self._keep] if self._ranks.leads else ():
             if update not in (best, *protected) and (path := self._folder.checkpoint(update)) != in_use:
                 remove_checkpoint(path)
 
-    def _begin(self, scratch: Path, state: Mapping[str, Any], history: History, checksum: int, card: str) -> None:
+    @cached_property
+    def _beside(self) -> Ranks:
+        return self._ranks.apart()
+
+    def _stage(self, state: dict[str, Any]) -> bool:
+        """Puts copies in `state` for what cannot be lent. Returns whether training is then free to go on.
+
+        A GPU's tensors are copied if the host has ample room. A CPU's never are, since that would raise the peak.
+        """
+        buffers = {name for name, _ in self._student.module.named_buffers(remove_duplicate=False)}
+        for name in buffers & state["model"].keys():  # A forward pass may change these.
+            state["model"][name] = state["model"][name].clone()
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        size = sum(local(tensor).nbytes for tensor in _tensors(state))
+        if self._ranks.device.type == "cpu" or size * neighbours > STAGING_SHARE * usable_memory():
+            return False
+        state.update(tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), state))
+        return True
+
+    def _write(self, ranks: Ranks, path: Path, state: dict[str, Any], on_read: Callable[[], None]) -> Written:
+        try:
+            ranks.lead(lambda: self._prepare(scratch_path(path), state))
+            return write_tensors(scratch_path(path), state, ranks, on_read)
+        except BaseException as error:
+            if ranks.leads:
+                shutil.rmtree(scratch_path(path), ignore_errors=True)
+            if isinstance(error, dcp.CheckpointException):
+                raise RunError(f"cannot write {path}: {explain(error)}") from error
+            raise
+
+    def _prepare(self, scratch: Path, state: Mapping[str, Any]) -> None:
         for leftover in self._folder.checkpoints.glob(".update-*.partial"):
             shutil.rmtree(leftover)
         scratch.mkdir(parents=True)
@@ -95,21 +177,30 @@ class Checkpoints:
                 f"no space for a checkpoint in {self._folder.root}: it needs {needed / 2**20:,.0f} MiB, "
                 f"and {free / 2**20:,.0f} MiB are free"
             )
-        write_document(scratch / HISTORY, asdict(history))
-        write_document(scratch / CHECKSUM, {"sum": checksum, "torch": str(torch.__version__)})
-        self._student.describe(scratch)
-        if card:
-            (scratch / MODEL_FILES / CARD).write_text(card, "utf-8")
 
-    def _commit(self, scratch: Path, path: Path) -> None:
-        seal(scratch, digests=True)
-        flush(*scratch.rglob("*"), scratch)
-        if path.exists():
-            remove_checkpoint(path)
-        scratch.rename(path)
-        flush(path.parent)
-        record_checkpoint(self._folder)
-        log.info("checkpoint", path=str(path))
+    def _commit(self, ranks: Ranks, tensors: Future[Written], history: dict[str, Any], card: str) -> None:
+        written, path = tensors.result(), self._folder.checkpoint(history["update"])
+        scratch = scratch_path(path)
+
+        def commit() -> None:
+            try:
+                write_document(scratch / HISTORY, history)
+                write_document(scratch / CHECKSUM, {"sum": written.checksum, "torch": str(torch.__version__)})
+                self._student.describe(scratch)
+                if card:
+                    (scratch / MODEL_FILES / CARD).write_text(card, "utf-8")
+                seal(scratch, digests=True, known=written.digests)
+                flush(*scratch.rglob("*"), scratch)
+                flush(*filter(Path.exists, [self._folder.metrics]))  # No checkpoint outruns its rows.
+                if path.exists():
+                    remove_checkpoint(path)
+                scratch.rename(path)
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+            flush(path.parent)
+            log.info("checkpoint", path=str(path))
+
+        ranks.lead(commit)
 
     def _load(self, path: Path) -> str | None:
         """Returns what is wrong with the checkpoint, if anything. The ranks agree on it."""
@@ -148,16 +239,13 @@ class Checkpoints:
         return None
 
     def _checksum(self, state: Mapping[str, Any]) -> int:
-        """The sum of all the tensors' 32-bit words, which is the same however they are sharded."""
-        mine = (t for t in _tensors(state) if t.element_size() == 4 and (self._ranks.leads or isinstance(t, DTensor)))
-        words = (local(tensor.detach()).flatten().view(torch.int32) for tensor in mine)
-        sums = self._ranks.gather(sum(int(part.sum(dtype=torch.int32)) for part in words))
+        mine = (tensor for tensor in _tensors(state) if self._ranks.leads or isinstance(tensor, DTensor))
+        sums = self._ranks.gather(sum(word_sum(local(tensor.detach())) for tensor in mine))
         return int(sum(sums[: self._student.mesh.shard_ranks]) % 2**32)
 
     def _state(self) -> dict[str, Any]:
-        self._optimizer.zero_grad()  # While there are gradients, torch would give a fresh optimiser no state.
-        release_memory()
-        is_fresh = not self._optimizer.state
+        if is_fresh := not self._optimizer.state:
+            self._optimizer.zero_grad()  # While there are gradients, torch would give a fresh optimiser no state.
         optimizer = get_optimizer_state_dict(self._student.module, self._optimizer)
         for state in self._optimizer.state.values() if is_fresh else ():
             if "step" in state:

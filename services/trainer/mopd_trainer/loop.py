@@ -21,6 +21,8 @@ def train(trainer: Trainer) -> None:
             batch = trainer.take(update)
             trainer.learn(update, batch)  # If the run has diverged, this stops it or takes it back.
             trainer.publish()
+            if due(training.checkpoint_every, update):
+                trainer.begin_checkpoint()  # Its tensors are written during any evaluation, and the next gradient.
             if evaluated := due(training.eval_every, update):
                 trainer.evaluate()  # Nothing newer is announced until it ends.
                 trainer.stop_if_reached()  # Then this update is the last.
@@ -32,5 +34,6 @@ def train(trainer: Trainer) -> None:
         # Every rank stops here together, and keeps the updates made so far unless the last one spoilt the weights.
         if not isinstance(error, DivergedError | SetbackError) and record.phase != "checkpoint":
             trainer.checkpoint()
+        trainer.settle()
         raise
     trainer.export()

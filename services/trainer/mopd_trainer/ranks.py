@@ -18,8 +18,9 @@ from mopd.models.model import pick_device
 
 
 class Ranks:
-    def __init__(self, device: torch.device, rank: int = 0, count: int = 1) -> None:
-        self.device, self.rank, self.count = device, rank, count
+    def __init__(self, device: torch.device, rank: int = 0, count: int = 1, patience: timedelta | None = None) -> None:
+        self.device, self.rank, self.count, self._patience = device, rank, count, patience
+        self.group: dist.ProcessGroup | None = None  # None is the training's.
         self.leads = rank == 0
         self.on_meeting: Callable[[], None] = lambda: None  # Each meeting of the ranks is a sign of progress.
 
@@ -40,7 +41,14 @@ class Ranks:
                 world_size=count,
                 timeout=timedelta(seconds=patience),
             )
-        return cls(device, rank, count)
+        return cls(device, rank, count, timedelta(seconds=patience))
+
+    def apart(self) -> "Ranks":
+        """The same ranks for another thread, whose meetings never mix with these. Every rank must call it."""
+        other = Ranks(self.device, self.rank, self.count, self._patience)
+        if self.count > 1:
+            other.group = dist.new_group(backend="gloo", timeout=self._patience)
+        return other
 
     def leave(self) -> NoReturn:
         """Ends this process with success. An ordinary exit may abort, if one of gloo's threads is freeing a tensor."""
@@ -75,7 +83,7 @@ class Ranks:
         if self.count == 1 or not sizes:
             return parts
         data = _to_tensor(b"".join(parts), sum(sizes))
-        dist.broadcast(data, src=0)
+        dist.broadcast(data, src=0, group=self.group)
         return [part.numpy().tobytes() for part in data.split(sizes)]
 
     def gather(self, value: Any) -> list[Any]:
@@ -85,9 +93,9 @@ class Ranks:
             return [value]
         text = json.dumps(value).encode()
         size = torch.tensor(len(text))
-        dist.all_reduce(size, dist.ReduceOp.MAX)
+        dist.all_reduce(size, dist.ReduceOp.MAX, self.group)
         texts = [torch.empty(int(size), dtype=torch.uint8) for _ in range(self.count)]
-        dist.all_gather(texts, _to_tensor(text.ljust(int(size)), int(size)))
+        dist.all_gather(texts, _to_tensor(text.ljust(int(size)), int(size)), self.group)
         return [json.loads(text.numpy().tobytes()) for text in texts]
 
     def add(self, figures: Mapping[str, float]) -> dict[str, float]:
@@ -100,7 +108,7 @@ class Ranks:
     def total(self, tensor: Tensor) -> Tensor:
         """The sum of every rank's CPU tensor."""
         if self.count > 1:
-            dist.all_reduce(tensor)
+            dist.all_reduce(tensor, group=self.group)
         return tensor
 
 

@@ -10,8 +10,11 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 
 from mopd.base.errors import RunError, SetbackError
 from mopd.base.logs import log, sample_fields
-from mopd.base.run_folder import RunFolder, flush, read_document
+from mopd.base.run_folder import RunFolder, read_document
+from mopd.base.system import release_memory
 from mopd.config import TrainingConfig
+from mopd.reports.run import import_ahead
+from mopd.runs.export import Live
 from mopd.runs.mirror import Mirror
 from mopd.runs.run_export import write_export
 from mopd.runs.watching import ModelWatch
@@ -79,8 +82,7 @@ class Trainer:
         # An extended run never goes back beyond the checkpoint of its exported model.
         is_extended = self.folder.model.exists() and self._history.sound_until < self.training.updates
         self._exported = self._history.sound_until * is_extended
-        if self._student.lends:
-            self.learner.before_change = self._flush
+        self.learner.before_change = self._before_change
 
     @property
     def update(self) -> int:
@@ -101,6 +103,7 @@ class Trainer:
 
     def learn(self, update: int, batch: Batch) -> None:
         self._check_models()
+        self.settle(only_if_ended=True)
         try:
             with self.record.timing("train"):
                 step = self.learner.step(update, batch.groups)
@@ -123,6 +126,7 @@ class Trainer:
         row = describe_update(update, batch.groups if self.ranks.leads else [], step)  # Only rank 0 writes it.
         self.record.add(row, MessageToDict(batch.progress))
         self._go_back(update, self.record.health.ruin if self.ranks.leads else None)
+        self.settle(only_if_ended=True)
 
     def publish(self, to_evaluate: bool = False) -> None:
         """Hands the current version to the rollout replicas. In SFT they need it only to evaluate it."""
@@ -151,13 +155,31 @@ class Trainer:
                 self._lead(lambda exchange: exchange.publisher.end())
                 self.record.end_early(found)
 
+    def begin_checkpoint(self) -> None:
+        """Starts to write the current version's tensors. `checkpoint` must follow before the next update."""
+        self.settle()
+        with self.record.timing("checkpoint"):
+            self.checkpoints.begin(self.update)
+            if self.update == self.record.last_update:
+                self.learner.optimizer.zero_grad()  # The export takes the gradients' room.
+                release_memory()
+                if self.ranks.leads:
+                    import_ahead()
+
     def checkpoint(self) -> None:
+        """Saves the current version with the history so far, in the background. `settle` must follow."""
         if self._saved != self.update:
+            self.begin_checkpoint()
             with self.record.timing("checkpoint"):
-                self.ranks.lead(lambda: flush(self.folder.metrics))  # No checkpoint outruns its rows.
-                self.checkpoints.save(self._history, self._card() if self.ranks.leads else "")
-                self.checkpoints.prune(self._history.best(), self.mirror.sending, self._protected())
+                self.checkpoints.save(self._history, self._card() if self.ranks.leads else "", in_background=True)
             self._saved = self.update
+
+    def settle(self, only_if_ended: bool = False) -> None:
+        """Waits for any checkpoint that is being saved. Only then do pruning, the summary and the mirror follow it."""
+        if self.checkpoints.is_pending(only_if_ended):
+            with self.record.timing("checkpoint"):
+                self.checkpoints.settle()
+                self._prune(self._protected())
             self.record.summarise("running")
             if self.ranks.leads:
                 self.mirror.start()
@@ -168,13 +190,33 @@ class Trainer:
         self._go_back(self.update, (health.ruin or health.conclude(self._history.evaluations)) if health else None)
         if cause := self.ranks.gather(health and health.signal.emptiness())[0]:
             raise RunError(f"the run learnt nothing, so no model was written: {cause}")
-        self.checkpoints.prune(self._history.best(), self.mirror.sending)
 
     def export(self) -> None:
-        with self.record.timing("export"):
-            self._flush()  # The last announcement completes the ledger.
-            self._check_models()
-            self.ranks.lead(self._export)
+        """A rank that holds the whole model exports it while the last checkpoint is written. Others read that."""
+        live = None
+        if self.ranks.count == 1 and not self._student.adapter:
+            live = Live(self._student.state(), self._student.describe, self.settle)
+        else:
+            self.settle()
+        try:
+            with self.record.timing("export"):
+                self._flush()  # The last announcement completes the ledger.
+                self._check_models()
+                self.ranks.lead(lambda: self._export(live))
+        finally:
+            self.settle()
+        self._prune()
+
+    def _before_change(self) -> None:
+        if self._student.lends:
+            self._flush()
+        if self.checkpoints.is_reading:
+            with self.record.timing("checkpoint"):
+                self.checkpoints.wait_for_tensors()
+
+    def _prune(self, protected: Sequence[int] = ()) -> None:
+        best = self._history.best(self.folder.checkpointed_updates())  # A better version may not be saved yet.
+        self.checkpoints.prune(best, self.mirror.sending, protected)
 
     def _check_models(self) -> None:
         self.ranks.lead(lambda: self.models.check() if self.models else None)
@@ -196,6 +238,9 @@ class Trainer:
                 told = f"{warning} {told}"
             return [told.encode(), b"again" * tries_again]
 
+        if not self.ranks.gather(bool(cause))[0]:
+            return
+        self.settle()  # Or a checkpoint of the diverged run could appear after the others are gone.
         if told := self.ranks.lead(go_back):
             if told[1]:
                 raise SetbackError(f"{told[0].decode()} Start the trainer again to go on from there")
@@ -204,10 +249,10 @@ class Trainer:
     def _protected(self) -> list[int]:
         return [self._exported, *self.setbacks.protected(self.record.health.sound_until)] if self.setbacks else []
 
-    def _export(self) -> None:
+    def _export(self, live: Live | None) -> None:
         # The checkpoint's own card lacks the last scores if it was saved on a stop.
-        dtype = self.training.export_dtype
-        for warning in write_export(self.folder, self.update, dtype, self.trusts_remote_code, self._card()):
+        dtype, trusts, card = self.training.export_dtype, self.trusts_remote_code, self._card()
+        for warning in write_export(self.folder, self.update, dtype, trusts, card, is_verified=True, live=live):
             self.record.warn(warning, f"{warning}.")
 
     def _card(self) -> str:

@@ -53,6 +53,7 @@ class Record:
         self._fast_paths: dict[str, str] = {}
         self.on_phase: Callable[[str], None] = lambda _: None
         self._seconds_at_last_row = dict(history.seconds)
+        self._timed_since: float | None = None
         self._clock, self._counted_at = threading.Lock(), time.monotonic()
         if trackers:
             gauges.begin(history.update, phase.domains)
@@ -67,14 +68,16 @@ class Record:
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
-        self.count_time()
-        self.phase, start = phase, time.monotonic()
-        self.on_phase(phase)
+        """Within another phase, it stops that one's clock. After a failure, `phase` stays the one that failed."""
+        outer = self.phase if self._timed_since is not None else None
+        self._enter(phase)
         try:
             yield
         finally:
-            self.spend(phase, time.monotonic() - start)
+            self._stop_timing()
             self.waiting_for = ""
+        if outer:
+            self._enter(outer)
 
     def spend(self, phase: str, seconds: float) -> None:
         self.history.seconds[phase] = self.history.seconds.get(phase, 0.0) + seconds
@@ -209,6 +212,17 @@ class Record:
     def status(self) -> dict[str, Any]:
         progress = {"update": self.history.update, "updates": self.last_update}
         return {**progress, "phase": self.phase, "waiting_for": self.waiting_for, **self.headlines}
+
+    def _enter(self, phase: str) -> None:
+        self._stop_timing()
+        self.count_time()
+        self.phase, self._timed_since = phase, time.monotonic()
+        self.on_phase(phase)
+
+    def _stop_timing(self) -> None:
+        if self._timed_since is not None:
+            self.spend(self.phase, time.monotonic() - self._timed_since)
+            self._timed_since = None
 
     def _note_end(self) -> None:
         if self.history.update == self.last_update and not self.health.ruin:
