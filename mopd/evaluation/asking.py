@@ -2,8 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby, islice
 from statistics import fmean
 from typing import Any
 
@@ -11,10 +12,12 @@ from mopd.base.order import derive_seed
 from mopd.config import EvaluationConfig
 from mopd.data import Row
 from mopd.evaluation.estimates import interval, pass_at_k
+from mopd.rpc.channels import together
 from mopd.samples.sample import mean_metrics
 from mopd.v1.generation_pb2 import Answer, Prompt, Questions
 
 Ask = Callable[[Questions], Awaitable[list[Answer]]]
+Answered = dict[int, list[Answer]]  # by row
 
 # Small enough that the calls spread over the replicas.
 PROMPTS_PER_CALL = 64
@@ -110,3 +113,17 @@ async def evaluate(ask: Ask, asking: Asking, rows: Sequence[Row], first: int = 0
     ]
     answers = [answer for answers in await asyncio.gather(*map(ask, calls)) for answer in answers]
     return Evaluation(rows, answers, settings.samples)
+
+
+async def answer_rows(ask: Ask, asking: Asking, rows: Sequence[Row], numbers: Iterable[int]) -> Answered:
+    """The answers that these of the rows would get if all were asked at once. `numbers` rise."""
+    parts = stretches(numbers)
+    found = await together(evaluate(ask, asking, rows[part.start : part.stop], part.start) for part in parts)
+    answers = (answer for own in found for answer in own.answers)
+    return {row: list(islice(answers, asking.settings.samples)) for part in parts for row in part}
+
+
+def stretches(numbers: Iterable[int]) -> list[range]:
+    """Rising numbers, as the fewest ranges."""
+    groups = ([number for _, number in own] for _, own in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return [range(own[0], own[-1] + 1) for own in groups]

@@ -5,9 +5,15 @@ from typing import Any
 from mopd.base.logs import log
 from mopd.base.run_folder import RunFolder, read_document, to_json, write_text
 from mopd.config.resolved import ResolvedConfig
+from mopd.evaluation.asking import Evaluation, evaluate
+from mopd.evaluation.frozen import FrozenModels
 from mopd.evaluation.held_out import held_out_sets, scored_domains
-from mopd.evaluation.trials import Trials, keeps_its_merge
+from mopd.evaluation.rambling import evaluate_untrained
+from mopd.evaluation.trials import Trial, Trials, keeps_its_merge
+from mopd.rpc.channels import together
 from mopd.runs.manifest import add_to_manifest
+from mopd.runs.stored_models import described_student
+from mopd.text.tokenizer import Tokenizer
 
 
 def score_base(config: ResolvedConfig) -> dict[str, Any]:
@@ -18,7 +24,17 @@ def score_base(config: ResolvedConfig) -> dict[str, Any]:
         log.warning("base_not_scored", cause="rollout's server holds the merge for good, so that is the baseline")
         return {}
     sets = held_out_sets(config, "eval", scored)
-    evaluations = Trials.of(config).measure(None, lambda trial: trial.answer(sets))
+    known = FrozenModels(config).base()
+    has_template = bool(Tokenizer(described_student(config.student), config.sampling).chat_template)
+
+    async def answer(trial: Trial) -> list[Evaluation]:
+        ask = known.around(trial.ask)
+        return await together(
+            evaluate(ask, part.asking, part.rows) if has_template else evaluate_untrained(ask, part)
+            for part in sets.values()
+        )
+
+    evaluations = dict(zip(sets, Trials.of(config).measure(None, answer), strict=True))
     examples = (example for name, found in evaluations.items() for example in found.examples(name))
     write_text(RunFolder(config.output).samples / "base.jsonl", "".join(map(to_json, examples)))
     return {name: found.figures() | found.statistics() for name, found in evaluations.items()}

@@ -28,6 +28,10 @@ class HeldOut:
     def for_teacher(self) -> "HeldOut":
         return replace(self, rows=[for_teacher(row, self.hint) for row in self.rows])
 
+    def draw(self, count: int) -> list[int]:
+        """The numbers of up to so many rows. A file may be sorted, so they are from all of it, whatever the seed."""
+        return sorted(PromptOrder(0, self.asking.domain, len(self.rows)).first(min(count, len(self.rows))))
+
 
 def held_out_sets(
     config: ResolvedConfig, split: Split = "eval", only: Collection[str] | None = None

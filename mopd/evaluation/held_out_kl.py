@@ -1,6 +1,7 @@
 """The reverse KL from a teacher on held-out prompts, estimated as it is on the training samples."""
 
 import json
+from collections.abc import Awaitable
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from mopd.base.arrays import Array
 from mopd.data import Row
 from mopd.data.row import as_messages
 from mopd.evaluation.asking import Ask, Asking, Evaluation, evaluate
+from mopd.evaluation.held_out import HeldOut
 from mopd.rpc.channels import together
 from mopd.rpc.clients.teacher import NonFiniteScoresError, TeacherClient
 from mopd.samples.prompt import make_prompt
@@ -16,31 +18,49 @@ from mopd.samples.sample import Sample
 from mopd.samples.wire import answered_sample
 from mopd.scorers import Scorer
 from mopd.scorers.alignment import EXCESS
+from mopd.tasks import TASKS
 from mopd.text.tokenizer import Tokenizer
 from mopd.v1.generation_pb2 import Answer
 
+# Beside a task's score the KL decides little, so it is taken on so many rows, and exactly over so many tokens.
+SCORED_ROWS, CANDIDATES = 32, 16
+ANSWER_CANDIDATES = 2**17  # the most that one answer names
+
 
 class HeldOutKl:
-    def __init__(self, asking: Asking, tokenizer: Tokenizer, scorer: Scorer, teacher: TeacherClient) -> None:
-        self._asking, self._tokenizer, self._scorer = asking, tokenizer, scorer
-        self._teacher = teacher
+    def __init__(self, tokenizer: Tokenizer, scorer: Scorer, teacher: TeacherClient, scores_top_k: bool) -> None:
+        self._tokenizer, self._scorer, self._teacher, self._scores_top_k = tokenizer, scorer, teacher, scores_top_k
 
-    async def measure(self, ask: Ask, scored: Evaluation) -> list[tuple[float, int]]:
-        """For an answer to each row at temperature 1: its student minus teacher log-probability, and its length."""
-        sampled, settings = scored, self._asking.settings
-        if (settings.temperature, settings.top_p, settings.top_k) != (1, 1, None):
-            is_environment = any(answer.opening for answer in scored.answers)  # No other task is needed to sample.
-            sampled = await evaluate(ask, self._asking.sampled(keeps_task=is_environment), scored.rows)
-        return await self.of(sampled)
+    async def measure(self, ask: Ask, part: HeldOut, scored: Awaitable[Evaluation]) -> list[tuple[float, int]]:
+        """For an answer to each row at temperature 1: its student minus teacher log-probability, and its length.
 
-    async def of(self, sampled: Evaluation) -> list[tuple[float, int]]:
+        `scored` gives the evaluation's own answers. A row that is left out has the length 0.
+        """
+        asking, settings, domain = part.asking, part.asking.settings, part.asking.domain
+        if (settings.temperature, settings.top_p, settings.top_k) == (1, 1, None):
+            return await self.of(await scored, domain)
+        # Only the answers show whether the user's own task is an environment. No other task is needed to sample.
+        is_environment = asking.task not in (None, *TASKS) and any(answer.opening for answer in (await scored).answers)
+        numbers = part.draw(SCORED_ROWS if asking.task else len(part.rows))
+        asking = asking.sampled(keeps_task=is_environment)
+        if len(numbers) < len(part.rows) and not (is_environment or asking.has_tools):
+            asking = self.naming(asking, CANDIDATES)
+        sampled = await evaluate(ask, asking, [part.rows[number] for number in numbers])
+        found = dict(zip(numbers, await self.of(sampled, domain), strict=True))
+        return [found.get(number, (0.0, 0)) for number in range(len(part.rows))]
+
+    def naming(self, asking: Asking, most: int) -> Asking:
+        """Asks also for the likeliest tokens at each position, if the teacher can score them."""
+        return replace(asking, candidates=min(most, ANSWER_CANDIDATES // asking.max_tokens) * self._scores_top_k)
+
+    async def of(self, sampled: Evaluation, domain: str) -> list[tuple[float, int]]:
         """The same for answers that were sampled at temperature 1. Any candidates that they name count exactly."""
         context = self._scorer.context = (await self._teacher.description()).context
         pairs = zip(sampled.rows, sampled.answers[:: sampled.samples], strict=True)
-        each = await together(self._gaps(row, answer, context) for row, answer in pairs)
+        each = await together(self._gaps(domain, row, answer, context) for row, answer in pairs)
         return [(float(gaps.sum(dtype=np.float64)), gaps.size) for gaps in each]
 
-    async def _gaps(self, row: Row, answer: Answer, context: int) -> Array:
+    async def _gaps(self, domain: str, row: Row, answer: Answer, context: int) -> Array:
         """Nothing for an answer that the teacher cannot score, which training would drop."""
         nothing = np.zeros(0, np.float32)
         if not answer.tokens:
@@ -52,7 +72,7 @@ class HeldOutKl:
             return nothing
         room = slice(max(0, context - len(prompt)))
         whole = answered_sample(answer, prompt)
-        sample = replace(whole, id="evaluation", domain=self._asking.domain, response=whole.response[room])
+        sample = replace(whole, id="evaluation", domain=domain, response=whole.response[room])
         sample.attach({name: values[room] for name, values in whole.arrays.items()})
         if not sample.active_tokens:
             return nothing

@@ -1,22 +1,17 @@
 """Scores a model against the best one so far, and stops after a part of the rows if it is clearly worse."""
 
-from collections.abc import Iterable, Mapping
-from itertools import groupby
+from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
-from mopd.base.order import PromptOrder
-from mopd.evaluation.asking import Ask, Evaluation, evaluate
+from mopd.evaluation.asking import Answered, Ask, Evaluation, answer_rows
 from mopd.evaluation.estimates import paired_interval
 from mopd.evaluation.held_out import HeldOut
 from mopd.rpc.channels import together
-from mopd.v1.generation_pb2 import Answer
 
 FIRST_SHARE, FIRST_ROWS = 0.25, 16  # of each domain's rows, and at least so many
 # With fewer rows in all, waiting twice for the longest answer costs more than a part of them can save.
 FEWEST_ROWS = 256
-
-Answered = dict[int, list[Answer]]  # by row
 
 
 async def race(
@@ -28,7 +23,7 @@ async def race(
     """
     known: dict[str, Answered] = {name: {} for name in sets}
     if best and sum(len(part.rows) for part in sets.values()) >= FEWEST_ROWS:
-        answered = await together(_answer(ask, part, _first_rows(part)) for part in sets.values())
+        answered = await together(answer_rows(ask, part.asking, part.rows, _first_rows(part)) for part in sets.values())
         known = dict(zip(sets, answered, strict=True))
         pairs = {name: _pairs(best[name], known[name]) for name in sets}
         if all(len(own) > 1 for own in pairs.values()) and paired_interval(list(pairs.values()))[1] < 0:
@@ -37,7 +32,7 @@ async def race(
 
     async def finish(part: HeldOut, first: Answered) -> Evaluation:
         rows = range(len(part.rows))
-        answers = first | await _answer(ask, part, (row for row in rows if row not in first))
+        answers = first | await answer_rows(ask, part.asking, part.rows, (row for row in rows if row not in first))
         return Evaluation(part.rows, [answer for row in rows for answer in answers[row]], part.asking.settings.samples)
 
     found = dict(zip(sets, await together(finish(sets[name], known[name]) for name in sets), strict=True))
@@ -45,16 +40,7 @@ async def race(
 
 
 def _first_rows(part: HeldOut) -> list[int]:
-    """A file may be sorted, so they are drawn from all of it."""
-    count = min(len(part.rows), max(FIRST_ROWS, round(FIRST_SHARE * len(part.rows))))
-    return sorted(PromptOrder(part.asking.seed, part.asking.domain, len(part.rows)).first(count))
-
-
-async def _answer(ask: Ask, part: HeldOut, rows: Iterable[int]) -> Answered:
-    stretches = [[row for _, row in own] for _, own in groupby(enumerate(rows), lambda pair: pair[1] - pair[0])]
-    found = await together(evaluate(ask, part.asking, part.rows[own[0] : own[-1] + 1], own[0]) for own in stretches)
-    answers, samples = iter([answer for own in found for answer in own.answers]), part.asking.settings.samples
-    return {row: [next(answers) for _ in range(samples)] for own in stretches for row in own}
+    return part.draw(max(FIRST_ROWS, round(FIRST_SHARE * len(part.rows))))
 
 
 def _pairs(best: Evaluation, answered: Answered) -> list[tuple[float, float]]:

@@ -18,10 +18,7 @@ from mopd.config import TimeoutsConfig
 from mopd.config.resolved import ResolvedConfig
 from mopd.config.start import START, Start
 from mopd.engines import backend_of
-from mopd.evaluation.asking import Evaluation, evaluate
-from mopd.evaluation.held_out import HeldOut
 from mopd.models.stored.mergeable import may_change_tensors
-from mopd.rpc.channels import together
 from mopd.rpc.clients.buffer import BufferClient
 from mopd.rpc.clients.rollout import RolloutClient
 from mopd.runs.incarnations import count_incarnation
@@ -45,10 +42,6 @@ class Trial:
 
     async def ask(self, questions: Questions) -> list[Answer]:
         return await self.rollout.generate(questions, self.weights)
-
-    async def answer(self, sets: Mapping[str, HeldOut]) -> dict[str, Evaluation]:
-        answered = await together(evaluate(self.ask, part.asking, part.rows) for part in sets.values())
-        return dict(zip(sets, answered, strict=True))
 
     async def read(self, sample: Sample) -> Array:
         """The log-probability of each token of a response that the model did not write."""

@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from mopd.config.resolved import ResolvedConfig
 from mopd.episodes.replies import held_out_replies, mean_loss
 from mopd.evaluation.asking import Evaluation, evaluate
 from mopd.evaluation.estimates import merit, token_mean
+from mopd.evaluation.frozen import FrozenModels
 from mopd.evaluation.held_out import HeldOut, held_out_sets, scored_domains
 from mopd.evaluation.held_out_kl import HeldOutKl
 from mopd.evaluation.offline import score_model
@@ -24,26 +24,25 @@ from mopd.text.tokenizer import Tokenizer
 
 # `auto` tries these, and the average.
 SCALES = (0.5, 0.75, 1.0)
-# In a run, the KL is exact over the merge's likeliest tokens: up to this many a position, and this many an answer.
-CANDIDATES, ANSWER_CANDIDATES = 128, 2**17
+CANDIDATES = 128  # In a run, the KL is exact over so many of the merge's likeliest tokens.
 
 Figures = Mapping[str, Mapping[str, Any]]  # by domain
 Answers = Mapping[str, Evaluation]  # by domain
-# Takes a merge's folder, and the answers of the best one so far. It gives none if it keeps none.
-Measure = Callable[[ResolvedConfig, Path, Answers], tuple[Figures, Answers]]
+# Takes a merge's scale and folder, and the answers of the best one so far. It gives none if it keeps none.
+Measure = Callable[[ResolvedConfig, float, Path, Answers], tuple[Figures, Answers]]
 
 
 def choose_scale(
     config: ResolvedConfig, write: Callable[[float, Path], None], scratch: Path, measure: Measure
-) -> tuple[float, list[dict[str, Any]], Answers]:
-    """Returns the best scale, the record of each one that was tried, and the best one's answers."""
+) -> tuple[float, list[dict[str, Any]]]:
+    """Returns the best scale, and the record of each one that was tried."""
     trials: list[dict[str, Any]] = []
     best: Answers = {}
     kept = ("score", "answered") if scored_domains(config.domains) else ("loss", "reverse_kl")
     for scale in scales_to_try(len(config.merged_teachers)):
         with atomic_folder(folder := scratch / f"scale-{scale:g}") as unfinished:
             write(scale, unfinished)
-        figures, answers = measure(config, folder, best)
+        figures, answers = measure(config, scale, folder, best)
         shutil.rmtree(folder.rename(scratch_path(folder)))  # A replica that is late finds all of it or nothing.
         if (worth := merit(figures)) is None:
             raise InputError(
@@ -54,7 +53,7 @@ def choose_scale(
         log.info("merge_tried", **trials[-1])
         if (chosen := max(trials, key=lambda trial: (trial["merit"], -trial["scale"]))) is trials[-1]:
             best = answers
-    return chosen["scale"], sorted(trials, key=lambda trial: trial["scale"]), best
+    return chosen["scale"], sorted(trials, key=lambda trial: trial["scale"])
 
 
 def scales_to_try(teachers: int) -> Iterable[float]:
@@ -62,20 +61,20 @@ def scales_to_try(teachers: int) -> Iterable[float]:
     return sorted({1 / teachers, *SCALES}, key=lambda scale: abs(scale - 2 / teachers))
 
 
-def on_own_engine(config: ResolvedConfig, folder: Path, _best: Answers) -> tuple[Figures, Answers]:
+def on_own_engine(config: ResolvedConfig, _scale: float, folder: Path, _best: Answers) -> tuple[Figures, Answers]:
     """For `mopd merge`, which starts no services."""
     scored = scored_domains(config.domains)
     kl = not scored and config.generates
     return score_model(config, str(folder), "eval", kl, statistics=not scored, only=scored or None), {}
 
 
-def on_replicas(config: ResolvedConfig, folder: Path, best: Answers) -> tuple[Figures, Answers]:
+def on_replicas(config: ResolvedConfig, scale: float, folder: Path, best: Answers) -> tuple[Figures, Answers]:
     scored = scored_domains(config.domains)
     sets = held_out_sets(config, "eval", scored or None)
 
     async def measure(trial: Trial) -> tuple[Figures, Answers]:
         if scored:
-            return await race(trial.ask, sets, best)
+            return await race(FrozenModels(config).merge(scale).around(trial.ask), sets, best)
         tokenizer, figure = Tokenizer(config.student, config.sampling), _kl if config.generates else _loss
         found = await together(figure(config, trial, tokenizer, part) for part in sets.values())
         return dict(zip(sets, found, strict=True)), {}
@@ -94,8 +93,7 @@ async def _kl(config: ResolvedConfig, trial: Trial, tokenizer: Tokenizer, part: 
     teaching, asking = config.teaching, part.asking.sampled()
     if not (name := teaching.routes.get(asking.domain)):  # A domain that is only evaluated may have no teacher.
         return {}
-    if teaching.scores_top_k(name):
-        asking = replace(asking, candidates=min(CANDIDATES, ANSWER_CANDIDATES // asking.max_tokens))
-    scorers = Scorers(tokenizer, config.episode_rules, config.contacts)
-    kl = HeldOutKl(asking, tokenizer, scorers.for_evaluation(teaching, asking.domain), scorers.client(name))
-    return {"reverse_kl": token_mean(await kl.of(await evaluate(trial.ask, asking, part.rows)))[0]}
+    scorers, candidates = Scorers(tokenizer, config.episode_rules, config.contacts), teaching.scores_top_k(name)
+    kl = HeldOutKl(tokenizer, scorers.for_evaluation(teaching, asking.domain), scorers.client(name), candidates)
+    sampled = await evaluate(trial.ask, kl.naming(asking, CANDIDATES), part.rows)
+    return {"reverse_kl": token_mean(await kl.of(sampled, asking.domain))[0]}

@@ -31,7 +31,7 @@ from mopd.evaluation.held_out import scored_domains
 from mopd.evaluation.trials import keeps_its_merge
 from mopd.models.stored.mergeable import Merge
 from mopd.models.stored.merging import merger
-from mopd.prepare.merge_scales import Answers, Measure, choose_scale, on_own_engine, on_replicas
+from mopd.prepare.merge_scales import Measure, choose_scale, on_own_engine, on_replicas
 from mopd.runs.decisions import begun_manifest, read_pins
 from mopd.runs.manifest import add_to_manifest, pinned_digests
 from mopd.runs.plan import plan_run
@@ -57,12 +57,11 @@ def can_choose_scale(domains: Mapping[str, DomainConfig], phase: Phase) -> bool:
 
 def write_merge(config: RunConfig, dest: Path) -> dict[str, Any]:
     """Returns the merge's record, which is also in `dest`."""
-    return _write(plan_run(config).config, dest, None, on_own_engine)[0]
+    return _write(plan_run(config).config, dest, None, on_own_engine)
 
 
-def _write(config: ResolvedConfig, dest: Path, scale: float | None, measure: Measure) -> tuple[dict[str, Any], Answers]:
+def _write(config: ResolvedConfig, dest: Path, scale: float | None, measure: Measure) -> dict[str, Any]:
     """A `scale` takes the place of the config's."""
-    answers: Answers = {}
     assert config.student.merge
     check_choice(config.student.merge, config.domains, config.phase)
     wanted = scale or config.student.merge.scale
@@ -75,11 +74,11 @@ def _write(config: ResolvedConfig, dest: Path, scale: float | None, measure: Mea
         config = resolve(config, replace(config.plan, student=student, teachers=teachers), config.choices)
         with merger(Merge(student, config.merged_teachers, config.sampling, config.output), Path(scratch)) as write:
             if wanted == "auto":
-                wanted, record["trials"], answers = choose_scale(config, write, Path(scratch), measure)
+                wanted, record["trials"] = choose_scale(config, write, Path(scratch), measure)
             write(float(wanted), folder)
         record, files = {"scale": wanted, **record}, [str(path.relative_to(folder)) for path in folder.rglob("*")]
         write_document(folder / RECORD, {**record, "files": sorted(files)})
-    return record, answers
+    return record
 
 
 def untried_scale(config: ResolvedConfig, for_pods: bool = False) -> float | None:
@@ -92,14 +91,10 @@ def untried_scale(config: ResolvedConfig, for_pods: bool = False) -> float | Non
     return 1 / len(config.merged_teachers)
 
 
-def prepare(config: ResolvedConfig) -> Answers:
-    """Called by the trainer. Writes the run's merge if it does not exist, and records it in the manifest.
-
-    If that took trials, it returns the merge's answers to the held-out rows.
-    """
-    answers: Answers = {}
+def prepare(config: ResolvedConfig) -> None:
+    """Called by the trainer. Writes the run's merge if it does not exist, and records it in the manifest."""
     if not config.student.merge:
-        return answers
+        return
     untried = untried_scale(config)
     run, folder = RunFolder(config.output), _locator(config)()
     record = begun_manifest(run.root).get("merge", {})
@@ -111,13 +106,12 @@ def prepare(config: ResolvedConfig) -> Answers:
             shutil.rmtree(scratch, ignore_errors=True)
         log.info("merging", teachers=list(config.merged_teachers))
         # A lost merge keeps its recorded scale.
-        _, answers = _write(config, folder, record.get("scale") or untried, on_replicas)
+        _write(config, folder, record.get("scale") or untried, on_replicas)
     if not record:
         record = {**read_document(folder / RECORD), "folder": folder.name, "base": base}
         record.pop("files", None)
         add_to_manifest(run, merge=record)
         log.info("merged", scale=record["scale"], trials=record["trials"])
-    return answers
 
 
 def base_student(config: RunConfig) -> StudentConfig:

@@ -457,12 +457,15 @@ class DescribeResponse(_message.Message):
     TEMPLATE_TOKENS_FIELD_NUMBER: _builtins.int
     SERVED_MODEL_FIELD_NUMBER: _builtins.int
     TOP_K_LIMIT_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
     context: _builtins.int
     """The longest sequence, in tokens."""
     chat_template: _builtins.str
     served_model: _builtins.str
     """For a teacher at an OpenAI-compatible server: the name under which that answers, and the highest `top_k` it takes."""
     top_k_limit: _builtins.int
+    output: _builtins.str
+    """The folder of the run whose config the service was started with."""
     @_builtins.property
     def tokens(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
         """The token of each id that the model can score."""
@@ -488,10 +491,11 @@ class DescribeResponse(_message.Message):
         template_tokens: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         served_model: _builtins.str = ...,
         top_k_limit: _builtins.int | None = ...,
+        output: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_k_limit", b"_top_k_limit", "top_k_limit", b"top_k_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_k_limit", b"_top_k_limit", "chat_template", b"chat_template", "context", b"context", "fast_paths", b"fast_paths", "served_model", b"served_model", "stop_ids", b"stop_ids", "template_tokens", b"template_tokens", "tokens", b"tokens", "top_k_limit", b"top_k_limit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_k_limit", b"_top_k_limit", "chat_template", b"chat_template", "context", b"context", "fast_paths", b"fast_paths", "output", b"output", "served_model", b"served_model", "stop_ids", b"stop_ids", "template_tokens", b"template_tokens", "tokens", b"tokens", "top_k_limit", b"top_k_limit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_k_limit: _TypeAlias = _typing.Literal["top_k_limit"]  # noqa: Y015
     _WhichOneofArgType__top_k_limit: _TypeAlias = _typing.Literal["_top_k_limit", b"_top_k_limit"]  # noqa: Y015

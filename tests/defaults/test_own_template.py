@@ -8,7 +8,7 @@ import pytest
 
 from mopd.base.errors import InputError
 from mopd.data import Row
-from mopd.evaluation.asking import Asking, Evaluation
+from mopd.evaluation.asking import Evaluation
 from mopd.evaluation.held_out_kl import HeldOutKl
 from mopd.prepare.checks.check import check
 from mopd.prepare.checks.showing import show_rows
@@ -183,8 +183,7 @@ def test_the_held_out_kl_of_an_episode_is_under_the_teachers_template(configure)
             served = config.model_copy(update={"teachers": {"left": left}})
             tokenizer, client = Tokenizer(config.student, config.sampling), TeacherClient(served.contacts["left"])
             scorer = Scorers(tokenizer, served.episode_rules, served.contacts).for_evaluation(served.teaching, "a")
-            distance = HeldOutKl(Asking("a", config.evaluation, 8, seed=0), tokenizer, scorer, client)
-            return await distance.measure(None, Evaluation([Row("", {})], [answer]))
+            return await HeldOutKl(tokenizer, scorer, client, True).of(Evaluation([Row("", {})], [answer]), "a")
 
     read = ids("5 <eos> 90 91 3 <eos> 92 6")
     table = reference_logprobs(config.teachers["left"].model, ids("90 91 1 2 <eos> 92"), read)

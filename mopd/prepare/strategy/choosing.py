@@ -28,17 +28,14 @@ from mopd.text.tokenizer import Tokenizer
 MOST_TRIALS = len(merge_scales.SCALES) + 3  # with the teachers' average, the base and the start
 
 
-def prepare(config: RunConfig) -> merge_scales.Answers:
-    """Called by the trainer. Writes any merged start, and records what was decided. A begun run keeps its decisions.
-
-    Returns any answers that the starting weights have given to the held-out rows on the way.
-    """
+def prepare(config: RunConfig) -> None:
+    """Called by the trainer. Writes any merged start, and records what was decided. A begun run keeps its decisions."""
     plan = plan_run(config)
     _record_served_models(RunFolder(config.output), [config.contacts[name] for name in plan.config.teaching.active])
-    if not RunFolder(config.output).has_begun():
-        return _choose(plan)
-    _resume(plan)
-    return {}
+    if RunFolder(config.output).has_begun():
+        _resume(plan)
+    else:
+        _choose(plan)
 
 
 def _record_served_models(folder: RunFolder, contacts: Iterable[Contact]) -> None:
@@ -75,7 +72,7 @@ def choose_unmeasured(plan: Planned) -> list[Choice]:
     return choices + rule.choose_without_teachers(config, measuring.model_size(student))
 
 
-def _choose(plan: Planned) -> merge_scales.Answers:
+def _choose(plan: Planned) -> None:
     config, measured = plan.config, dict[str, Any]()
     choices, teaching = choose_unmeasured(plan), config.teaching
     if teaching.distils:
@@ -89,7 +86,7 @@ def _choose(plan: Planned) -> merge_scales.Answers:
         weights = measuring.compare_weights(config)
         choices += rule.choose_limits(config, plan.labels, lengths, not student.chat_template)
         choices += _choose_start(config, weights)
-    answered = merged_start.prepare(started := resolve(config, config.plan, config.choices.adding(choices)))
+    merged_start.prepare(started := resolve(config, config.plan, config.choices.adding(choices)))
     if measures:
         loading = replace(config.plan, student=merged_start.starting_student(started))
         offered = measuring.top_k_limits(teaching, config.contacts)
@@ -104,7 +101,6 @@ def _choose(plan: Planned) -> merge_scales.Answers:
     _record(resolve(config, config.plan, chosen), {**record, "measured": measured, "open": left_open})
     if chosen.reasons:
         log.info("chosen", **record, measured=measured)
-    return answered
 
 
 def _choose_start(config: ResolvedConfig, weights: rule.Weights) -> list[Choice]:

@@ -124,6 +124,7 @@ async def serve(config: RunConfig, names: Sequence[str], host: Host) -> None:
             Answerer(engine, tokenizer, config.episode_rules, config.training.max_lag),
             describe(engine, tokenizer),
         )
+        description.output = str(config.output)
         teachers |= {
             name: Teacher(engine, tokenizer, answerer, description, name if adapters else "") for name in group
         }

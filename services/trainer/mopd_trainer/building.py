@@ -15,7 +15,7 @@ from mopd.config.resolved import ResolvedConfig
 from mopd.config.start import START, Start
 from mopd.data import rows_by_domain
 from mopd.episodes.replies import held_out_replies
-from mopd.evaluation.asking import Evaluation
+from mopd.evaluation.frozen import FrozenModels
 from mopd.evaluation.held_out import HeldOut, held_out_sets, scored_domains
 from mopd.evaluation.held_out_kl import HeldOutKl
 from mopd.rpc.clients.buffer import BufferClient
@@ -51,9 +51,8 @@ def build_trainer(
     stop: threading.Event,
     host: Host | None,
     mirror: Mirror,
-    answered: Mapping[str, Evaluation] | None = None,
 ) -> Trainer:
-    """Only rank 0 has a `host`. `answered` has, by domain, any held-out answers that version 0 has given already."""
+    """Only rank 0 has a `host`."""
     folder, training = RunFolder(config.output), config.training
     models = ModelWatch(config.output) if ranks.leads else None
     learner = build_learner(config, ranks, stop)
@@ -79,7 +78,7 @@ def build_trainer(
             settings[START] = asdict(Start(Path(config.student.model).name))
         exchange = Exchange(
             *begin_incarnation(config, record, source, settings),
-            _evaluator(config, held_out, record.history, tokenizer, models.check, answered or {}),
+            _evaluator(config, held_out, record.history, tokenizer, models.check),
         )
     return Trainer(
         training=training,
@@ -126,17 +125,19 @@ def _evaluator(
     history: History,
     tokenizer: Tokenizer,
     check_models: Callable[[], None],
-    answered: Mapping[str, Evaluation],
 ) -> Evaluator:
     scorers, teaching = Scorers(tokenizer, config.episode_rules, config.contacts), config.teaching
     teachers = {domain: scorers.client(name) for domain, name in teaching.routes.items() if domain in sets}
     distances = {
-        domain: HeldOutKl(sets[domain].asking, tokenizer, scorers.for_evaluation(teaching, domain), client)
-        for domain, client in teachers.items()
+        domain: HeldOutKl(tokenizer, scorers.for_evaluation(teaching, domain), own, teaching.scores_top_k(own.name))
+        for domain, own in teachers.items()
         if teaching.distils
     }
     folder, rollout = RunFolder(config.output), RolloutClient(config.rollout.address, config.timeouts)
-    return Evaluator(sets, rollout, teachers, distances, history, folder, config.timeouts, check_models, answered)
+    frozen, rambles = FrozenModels(config), not (config.student.merge or tokenizer.chat_template)
+    return Evaluator(
+        sets, rollout, teachers, distances, history, folder, config.timeouts, check_models, frozen, rambles
+    )
 
 
 def begin_incarnation(

@@ -16,7 +16,6 @@ from mopd.base.logs import log
 from mopd.base.run_folder import TRAINER_LOCK, RunFolder, lock, read_document
 from mopd.config import RunConfig
 from mopd.config.resolved import ResolvedConfig, resolve
-from mopd.evaluation.asking import Evaluation
 from mopd.evaluation.verdict import recall
 from mopd.prepare import merged_start
 from mopd.prepare.checks.output import refuse_overwriting, refuse_starting_again
@@ -84,7 +83,6 @@ class Rank:
         asyncio.set_event_loop(self._loop)  # A gRPC channel binds to the loop of the thread that makes it.
         threading.Thread(target=self._loop.run_forever, name="background", daemon=True).start()
         self._record: Record | None = None
-        self._answered: dict[str, Evaluation] = {}  # by the starting weights, as their merge's scale was chosen
         self._updates = config.training.updates
 
     def run(self, ports: Ports) -> None:
@@ -140,7 +138,7 @@ class Rank:
     def _resolve(self) -> ResolvedConfig:
         """Rank 0 measures and chooses. The others get its manifest, which their volume may not show yet."""
         trying = choosing.MOST_TRIALS * self._config.timeouts.evaluation
-        self._lead(lambda: self._answered.update(choosing.prepare(self._config)), trying)
+        self._lead(lambda: choosing.prepare(self._config), trying)
         manifest = self._ranks.gather(read_document(self._folder.manifest) if self._ranks.leads else None)[0]
         plan = replace(stored_plan(manifest), updates=self._updates)
         choices = replace(stored_choices(manifest), lowered_rate=setbacks.lowered_rate(manifest))
@@ -149,7 +147,7 @@ class Rank:
 
     def _train(self, host: Host | None) -> None:
         config = self._resolve()
-        trainer = build_trainer(config, self._ranks, self._follow, self._stop, host, self._mirror, self._answered)
+        trainer = build_trainer(config, self._ranks, self._follow, self._stop, host, self._mirror)
         record = self._record = trainer.record
         record.on_phase = self._watchdog.enter
         record.spend("startup", time.time() - psutil.Process().create_time())
@@ -170,6 +168,8 @@ class Rank:
                 if host:
                     self._mirror.finish(config.timeouts.shutdown / 2)
             raise
+        if trainer.exchange:
+            trainer.exchange.evaluator.keep_export()
         record.finish("completed")
 
     def _lead(self, work: Callable[[], None], more_seconds: float = 0) -> None:

@@ -1,7 +1,8 @@
 """Evaluates one fixed version through the rollout replicas, and the teachers once."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,13 @@ from mopd.base.errors import RunError
 from mopd.base.logs import log
 from mopd.base.run_folder import RunFolder, to_json, write_text
 from mopd.config import TimeoutsConfig
-from mopd.evaluation.asking import Evaluation, evaluate
+from mopd.evaluation.asking import Ask, evaluate
 from mopd.evaluation.estimates import token_mean
+from mopd.evaluation.frozen import FrozenModels
 from mopd.evaluation.held_out import HeldOut
 from mopd.evaluation.held_out_kl import HeldOutKl
+from mopd.evaluation.rambling import evaluate_untrained
+from mopd.rpc.channels import together
 from mopd.rpc.clients.rollout import RolloutClient
 from mopd.rpc.clients.teacher import TeacherClient
 from mopd.samples.sample import Sample
@@ -31,60 +35,86 @@ class Evaluator:
         folder: RunFolder,
         timeouts: TimeoutsConfig,
         check_models: Callable[[], None],
-        answered: Mapping[str, Evaluation],
+        frozen: FrozenModels,
+        start_rambles: bool,
     ) -> None:
-        """`teachers`, `distances` and what version 0 has `answered` are by domain.
-
-        `check_models` raises if the scores may be another model's.
-        """
-        self._answered = answered
+        """`teachers` and `distances` are by domain. `check_models` raises if the scores may be another model's."""
         self._sets, self._rollout, self._teachers, self._distances = sets, rollout, teachers, distances
         self._history, self._folder, self._timeouts, self._check_models = history, folder, timeouts, check_models
+        self._frozen, self._start_rambles, self._answers = frozen, start_rambles, frozen.trained()
+        self._scoring_teachers: asyncio.Task[None] | None = None
 
     async def run(self, weights: Weights, losses: Mapping[Sample, float]) -> None:
-        """`losses` are SFT's on the held-out replies, which the trainer's ranks measure themselves."""
-        seconds = self._timeouts.evaluation + (0 if self._history.evaluations else self._timeouts.startup)
-        try:
-            async with asyncio.timeout(seconds):
-                figures, teachers = await asyncio.gather(self._student(weights, losses), self._score_teachers())
-        except TimeoutError as error:
-            raise RunError(
-                f"waited {seconds:g} s (timeouts.evaluation) for the evaluation of version {weights.version}"
-            ) from error
+        """`losses` are SFT's on the held-out replies, which the trainer's ranks measure themselves.
+
+        The teachers' scores may arrive after that of version 0, so that training does not wait for them.
+        """
+        self._scoring_teachers = self._scoring_teachers or asyncio.create_task(self._score_teachers())
+        async with self._limit(f"version {weights.version}"):
+            figures = await self._student(weights, losses)
+        if weights.version:
+            await asyncio.wait([self._scoring_teachers])
+        self.check_teachers()
         await asyncio.to_thread(self._check_models)
-        self._write("teachers", [line for name, found in teachers.items() for line in found.examples(name)])
-        self._history.teachers |= {name: found.figures() | found.statistics() for name, found in teachers.items()}
         self._history.evaluations.append({"version": weights.version, "domains": figures})
         log.info("evaluated", version=weights.version, scores={name: f["score"] for name, f in figures.items()})
 
-    async def _student(self, weights: Weights, losses: Mapping[Sample, float]) -> dict[str, dict[str, Any]]:
-        ask = partial(self._rollout.generate, weights=weights)
-        known = self._answered if weights.version == 0 else {}
-        work = {name: evaluate(ask, part.asking, part.rows) for name, part in self._sets.items() if name not in known}
-        answered = {**known, **dict(zip(work, await asyncio.gather(*work.values()), strict=True))}
-        results = {name: answered[name] for name in self._sets}
-        measured = await asyncio.gather(*(kl.measure(ask, results[name]) for name, kl in self._distances.items()))
-        distances, figures, lines = dict(zip(self._distances, measured, strict=True)), {}, []
-        for name, found in results.items():
-            seen = {f"seen_by_{who}": count for who, count in self._sets[name].seen.items()}
-            figures[name] = found.figures() | found.statistics() | seen | {"overlong": self._sets[name].overlong}
-            own, sums = list(found.examples(name)), {"reverse_kl": distances[name]} if name in distances else {}
-            if replies := {s.id: (loss, s.active_tokens) for s, loss in losses.items() if s.domain == name}:
-                sums["loss"] = [replies.get(row.where, (0, 0)) for row in found.rows]
-            for figure, by_row in sums.items():
-                figures[name][figure], shares = token_mean(by_row)
-                own = [line | {figure: shares[line["row"]]} for line in own]
-            lines += own
-        self._write(f"version-{weights.version:06d}", lines)
-        return figures
+    def check_teachers(self) -> None:
+        """Raises whatever has ended their evaluation, if it has failed."""
+        if self._scoring_teachers and self._scoring_teachers.done():
+            self._scoring_teachers.result()
 
-    async def _score_teachers(self) -> dict[str, Evaluation]:
-        """By domain, the answers of the teachers whose score is still unknown."""
-        sets = {name: self._sets[name].for_teacher() for name in self._teachers if name not in self._history.teachers}
-        work = {
-            name: evaluate(self._teachers[name].solve, s.asking, s.rows) for name, s in sets.items() if s.asking.task
-        }
-        return dict(zip(work, await asyncio.gather(*work.values()), strict=True))
+    def keep_export(self) -> None:
+        """Call it once the version that was evaluated last has been exported."""
+        self._frozen.keep_export(self._answers)
+
+    async def _student(self, weights: Weights, losses: Mapping[Sample, float]) -> dict[str, dict[str, Any]]:
+        self._answers = self._frozen.trained() if weights.version else await asyncio.to_thread(self._frozen.start)
+        ask = self._answers.around(partial(self._rollout.generate, weights=weights))
+        found = await together(self._domain(ask, name, weights.version, losses) for name in self._sets)
+        self._write(f"version-{weights.version:06d}", [line for _, lines in found for line in lines])
+        return {name: figures for name, (figures, _) in zip(self._sets, found, strict=True)}
+
+    async def _domain(
+        self, ask: Ask, name: str, version: int, losses: Mapping[Sample, float]
+    ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """Its figures, and its lines in the run's `samples/`."""
+        part, rambles = self._sets[name], self._start_rambles and not version
+        scoring = asyncio.create_task(
+            evaluate_untrained(ask, part) if rambles else evaluate(ask, part.asking, part.rows)
+        )
+        try:
+            sums = {"reverse_kl": await kl.measure(ask, part, scoring)} if (kl := self._distances.get(name)) else {}
+            found = await scoring
+        finally:
+            scoring.cancel()
+        seen = {f"seen_by_{who}": count for who, count in part.seen.items()}
+        figures = found.figures() | found.statistics() | seen | {"overlong": part.overlong}
+        lines = list(found.examples(name))
+        if replies := {s.id: (loss, s.active_tokens) for s, loss in losses.items() if s.domain == name}:
+            sums["loss"] = [replies.get(row.where, (0, 0)) for row in found.rows]
+        for figure, by_row in sums.items():
+            figures[figure], shares = token_mean(by_row)
+            lines = [line | {figure: shares[line["row"]]} for line in lines]
+        return figures, lines
+
+    async def _score_teachers(self) -> None:
+        unknown = {name: client for name, client in self._teachers.items() if name not in self._history.teachers}
+        async with self._limit("the teachers"):
+            teachers = await self._frozen.score_teachers(unknown, self._sets)
+        await asyncio.to_thread(self._check_models)
+        self._write("teachers", [line for name, found in teachers.items() for line in found.examples(name)])
+        scores = {name: found.figures() | found.statistics() for name, found in teachers.items()}
+        self._history.teachers = self._history.teachers | scores  # The main thread may be reading it.
+
+    @asynccontextmanager
+    async def _limit(self, whose: str) -> AsyncIterator[None]:
+        seconds = self._timeouts.evaluation + (0 if self._history.evaluations else self._timeouts.startup)
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except TimeoutError as error:
+            raise RunError(f"waited {seconds:g} s (timeouts.evaluation) for the evaluation of {whose}") from error
 
     def _write(self, title: str, lines: list[dict[str, Any]]) -> None:
         if lines:
