@@ -7,6 +7,7 @@ same code and off the clock. No test file is scored.
 """
 
 import argparse
+import shutil
 import tempfile
 import time
 from collections.abc import Sequence
@@ -21,7 +22,9 @@ from mopd.base.run_folder import RunFolder, find_model, to_json, write_text
 from mopd.config import RunConfig
 from mopd.config.config_file import load_config
 from mopd.config.resolved import ResolvedConfig
+from mopd.evaluation.frozen import answers_folder
 from mopd.evaluation.held_out import held_out_sets
+from mopd.evaluation.known_answers import ANSWERS
 from mopd.runs.hardware import describe_hardware
 from mopd.tasks import TASKS
 from mopd.text.tokenizer import Tokenizer
@@ -44,6 +47,20 @@ def check_config(config: RunConfig) -> None:
         raise SystemExit("recovery is measured on held-out rows, so give each domain `eval` or `holdout`")
     if config.sampling.stop or config.evaluation.temperature:
         raise SystemExit("TRL's side answers greedily up to a stop token, so leave out `stop` and `temperature`")
+
+
+def without_known_answers(config: RunConfig, scratch: Path) -> RunConfig:
+    """mopd would reuse the answers that an earlier run has kept, and TRL cannot, so such a model is copied without."""
+
+    def copied(name: str, section: Any) -> Any:
+        model = Path(find_model(section.model))
+        if model.name != "model" or not answers_folder(model.parent).is_dir():
+            return section
+        copy = shutil.copytree(model.parent, scratch / name, ignore=shutil.ignore_patterns(ANSWERS, "checkpoints"))
+        return section.model_copy(update={"model": str(copy / "model")})
+
+    teachers = {name: copied(f"teacher-{name}", teacher) for name, teacher in config.teachers.items()}
+    return config.model_copy(update={"student": copied("student", config.student), "teachers": teachers})
 
 
 def evaluations(folder: RunFolder) -> list[dict[str, Any]]:
@@ -148,7 +165,7 @@ def main() -> None:
     arguments.out.unlink(missing_ok=True)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        given = given.model_copy(update={"output": scratch / "mopd"})
+        given = without_known_answers(given, scratch).model_copy(update={"output": scratch / "mopd"})
         ours = time_mopd(given, scratch, target)
         config, start = students.chosen(given)
         known = RunFolder(config.output).read_summary()["eval"]
