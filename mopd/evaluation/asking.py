@@ -115,7 +115,7 @@ async def evaluate(ask: Ask, asking: Asking, rows: Sequence[Row], first: int = 0
     return Evaluation(rows, answers, settings.samples)
 
 
-async def answer_rows(ask: Ask, asking: Asking, rows: Sequence[Row], numbers: Iterable[int]) -> Answered:
+async def answer_some(ask: Ask, asking: Asking, rows: Sequence[Row], numbers: Iterable[int]) -> Answered:
     """The answers that these of the rows would get if all were asked at once. `numbers` rise."""
     parts = stretches(numbers)
     found = await together(evaluate(ask, asking, rows[part.start : part.stop], part.start) for part in parts)

@@ -1,7 +1,12 @@
 """Scores `student.model` in a trial, for a run whose version 0 is another model or was scored by other rules."""
 
+import asyncio
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from mopd.base.errors import MopdError
 from mopd.base.logs import log
 from mopd.base.run_folder import RunFolder, read_document, to_json, write_text
 from mopd.config.resolved import ResolvedConfig
@@ -11,6 +16,7 @@ from mopd.evaluation.held_out import held_out_sets, scored_domains
 from mopd.evaluation.rambling import evaluate_untrained
 from mopd.evaluation.trials import Trial, Trials, keeps_its_merge
 from mopd.rpc.channels import together
+from mopd.rpc.clients.teacher import TeacherClient
 from mopd.runs.manifest import add_to_manifest
 from mopd.runs.stored_models import described_student
 from mopd.text.tokenizer import Tokenizer
@@ -38,6 +44,26 @@ def score_base(config: ResolvedConfig) -> dict[str, Any]:
     examples = (example for name, found in evaluations.items() for example in found.examples(name))
     write_text(RunFolder(config.output).samples / "base.jsonl", "".join(map(to_json, examples)))
     return {name: found.figures() | found.statistics() for name, found in evaluations.items()}
+
+
+@contextmanager
+def scoring_merged_teachers(config: ResolvedConfig) -> Iterator[None]:
+    """They answer the held-out rows while the block tries merges, and the run then finds their answers known."""
+
+    async def answer() -> None:
+        frozen, routes = FrozenModels(config), config.teaching.routes
+        names = [name for name in scored_domains(config.domains) if routes.get(name) in config.merged_teachers]
+        clients = {name: TeacherClient(config.contacts[routes[name]]) for name in names}
+        if kept := {name: client for name, client in clients.items() if await frozen.keeps(client)}:
+            await frozen.score_teachers(kept, held_out_sets(config, "eval", kept))
+
+    def work() -> None:
+        with suppress(MopdError, TimeoutError):  # The run asks again, and reports the failure.
+            asyncio.run(asyncio.wait_for(answer(), config.timeouts.evaluation))
+
+    (thread := threading.Thread(target=work, name="teachers", daemon=True)).start()
+    yield
+    thread.join()
 
 
 def renew(config: ResolvedConfig) -> None:

@@ -77,9 +77,12 @@ class FrozenModels:
         names = [name for name in clients if sets[name].asking.task]
         return dict(zip(names, await together(score(clients[name], sets[name]) for name in names), strict=True))
 
+    async def keeps(self, client: TeacherClient) -> bool:
+        """A service that was started for another run may have other files and settings than this config names."""
+        return bool(self._models) and (await client.description()).output == str(self._config.output)
+
     async def _teacher(self, client: TeacherClient) -> Ask:
-        # A service that was started for another run may have other files and settings than this config names.
-        if (await client.description()).output != str(self._config.output):
+        if not await self.keeps(client):
             return client.solve
         teacher = self._config.teachers[client.name]
         # The service knows nothing of what mopd has chosen, and keeps its model's own stop tokens.

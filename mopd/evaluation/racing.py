@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
-from mopd.evaluation.asking import Answered, Ask, Evaluation, answer_rows
+from mopd.evaluation.asking import Answered, Ask, Evaluation, answer_some
 from mopd.evaluation.estimates import paired_interval
 from mopd.evaluation.held_out import HeldOut
 from mopd.rpc.channels import together
@@ -23,7 +23,7 @@ async def race(
     """
     known: dict[str, Answered] = {name: {} for name in sets}
     if best and sum(len(part.rows) for part in sets.values()) >= FEWEST_ROWS:
-        answered = await together(answer_rows(ask, part.asking, part.rows, _first_rows(part)) for part in sets.values())
+        answered = await together(answer_some(ask, part.asking, part.rows, _first_rows(part)) for part in sets.values())
         known = dict(zip(sets, answered, strict=True))
         pairs = {name: _pairs(best[name], known[name]) for name in sets}
         if all(len(own) > 1 for own in pairs.values()) and paired_interval(list(pairs.values()))[1] < 0:
@@ -32,7 +32,7 @@ async def race(
 
     async def finish(part: HeldOut, first: Answered) -> Evaluation:
         rows = range(len(part.rows))
-        answers = first | await answer_rows(ask, part.asking, part.rows, (row for row in rows if row not in first))
+        answers = first | await answer_some(ask, part.asking, part.rows, (row for row in rows if row not in first))
         return Evaluation(part.rows, [answer for row in rows for answer in answers[row]], part.asking.settings.samples)
 
     found = dict(zip(sets, await together(finish(sets[name], known[name]) for name in sets), strict=True))

@@ -6,7 +6,7 @@ A model with no chat template writes on to any limit, which makes its evaluation
 from dataclasses import replace
 
 from mopd.data import Row
-from mopd.evaluation.asking import Ask, Evaluation, answer_rows, evaluate
+from mopd.evaluation.asking import Ask, Evaluation, answer_some, evaluate
 from mopd.evaluation.held_out import HeldOut
 from mopd.rpc.channels import together
 from mopd.tasks import labels
@@ -32,7 +32,7 @@ async def evaluate_untrained(ask: Ask, part: HeldOut) -> Evaluation:
     whole, begun = await together([evaluate(ask, asking, rows[:WHOLE_ROWS]), evaluate(ask, brief, rows[WHOLE_ROWS:])])
     answers, writes_tags = [*whole.answers, *begun.answers], any(_has_tags(answer.text) for answer in whole.answers)
     cut = (n for n in range(WHOLE_ROWS, len(rows)) if answers[n].truncated)
-    again = await answer_rows(ask, asking, rows, (n for n in cut if writes_tags or _may_be_right(rows[n], answers[n])))
+    again = await answer_some(ask, asking, rows, (n for n in cut if writes_tags or _may_be_right(rows[n], answers[n])))
     return Evaluation(rows, [again[n][0] if n in again else answer for n, answer in enumerate(answers)])
 
 

@@ -8,6 +8,7 @@ from mopd.base.run_folder import RunFolder, lock
 from mopd.config import RunConfig
 from mopd.config.campaign_file import Campaign
 from mopd.config.resolved import resolve
+from mopd.evaluation.known_answers import ANSWERS
 from mopd.launch.changes import preflight, take_output
 from mopd.launch.local.isolated import call_isolated
 from mopd.launch.local.nursery import Nursery
@@ -39,6 +40,7 @@ def run_campaign(campaign: Campaign) -> dict[str, Any]:
         for config in (config for name, config in campaign.runs if (name, config) not in waiting):
             _keep(config)
         terminal.err.print(f"{len(campaign.runs) - len(waiting)} of {len(campaign.runs)} runs are finished.")
+        (campaign.output / ANSWERS).mkdir(exist_ok=True)  # Its runs then share it.
         failures, failed = [], set()
         for name, config in waiting:
             try:

@@ -33,9 +33,9 @@ Measure = Callable[[ResolvedConfig, float, Path, Answers], tuple[Figures, Answer
 
 
 def choose_scale(
-    config: ResolvedConfig, write: Callable[[float, Path], None], scratch: Path, measure: Measure
+    config: ResolvedConfig, write: Callable[[float, Path], None], scratch: Path, dest: Path, measure: Measure
 ) -> tuple[float, list[dict[str, Any]]]:
-    """Returns the best scale, and the record of each one that was tried."""
+    """Returns the best scale, whose merge it leaves in the empty folder `dest`, and the record of each one."""
     trials: list[dict[str, Any]] = []
     best: Answers = {}
     kept = ("score", "answered") if scored_domains(config.domains) else ("loss", "reverse_kl")
@@ -43,7 +43,7 @@ def choose_scale(
         with atomic_folder(folder := scratch / f"scale-{scale:g}") as unfinished:
             write(scale, unfinished)
         figures, answers = measure(config, scale, folder, best)
-        shutil.rmtree(folder.rename(scratch_path(folder)))  # A replica that is late finds all of it or nothing.
+        tried = folder.rename(scratch_path(folder))  # A replica that is late finds all of it or nothing.
         if (worth := merit(figures)) is None:
             raise InputError(
                 "student.merge.scale: the `eval` rows have no task and no reply to choose by; set a number"
@@ -53,6 +53,10 @@ def choose_scale(
         log.info("merge_tried", **trials[-1])
         if (chosen := max(trials, key=lambda trial: (trial["merit"], -trial["scale"]))) is trials[-1]:
             best = answers
+            shutil.rmtree(dest)
+            tried.rename(dest)
+        else:
+            shutil.rmtree(tried)
     return chosen["scale"], sorted(trials, key=lambda trial: trial["scale"])
 
 

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -26,7 +27,7 @@ from mopd.config import DomainConfig, MergeConfig, RunConfig, StudentConfig
 from mopd.config.choices import Choices
 from mopd.config.phase import Phase
 from mopd.config.resolved import ResolvedConfig, resolve
-from mopd.evaluation.baseline import score_base
+from mopd.evaluation.baseline import score_base, scoring_merged_teachers
 from mopd.evaluation.held_out import scored_domains
 from mopd.evaluation.trials import keeps_its_merge
 from mopd.models.stored.mergeable import Merge
@@ -74,8 +75,9 @@ def _write(config: ResolvedConfig, dest: Path, scale: float | None, measure: Mea
         config = resolve(config, replace(config.plan, student=student, teachers=teachers), config.choices)
         with merger(Merge(student, config.merged_teachers, config.sampling, config.output), Path(scratch)) as write:
             if wanted == "auto":
-                wanted, record["trials"] = choose_scale(config, write, Path(scratch), measure)
-            write(float(wanted), folder)
+                wanted, record["trials"] = choose_scale(config, write, Path(scratch), folder, measure)
+            else:
+                write(float(wanted), folder)
         record, files = {"scale": wanted, **record}, [str(path.relative_to(folder)) for path in folder.rglob("*")]
         write_document(folder / RECORD, {**record, "files": sorted(files)})
     return record
@@ -106,7 +108,9 @@ def prepare(config: ResolvedConfig) -> None:
             shutil.rmtree(scratch, ignore_errors=True)
         log.info("merging", teachers=list(config.merged_teachers))
         # A lost merge keeps its recorded scale.
-        _write(config, folder, record.get("scale") or untried, on_replicas)
+        scale = record.get("scale") or untried
+        with nullcontext() if scale or config.student.merge.scale != "auto" else scoring_merged_teachers(config):
+            _write(config, folder, scale, on_replicas)
     if not record:
         record = {**read_document(folder / RECORD), "folder": folder.name, "base": base}
         record.pop("files", None)

@@ -12,7 +12,7 @@ from mopd.base.run_folder import RunFolder, write_document
 from mopd.config import EvaluationConfig
 from mopd.config.resolved import resolve
 from mopd.data import Row
-from mopd.evaluation.asking import Asking, answer_rows, evaluate
+from mopd.evaluation.asking import Asking, answer_some, evaluate
 from mopd.evaluation.frozen import FrozenModels
 from mopd.evaluation.held_out import HeldOut, held_out_sets
 from mopd.evaluation.known_answers import ANSWERS, KnownAnswers
@@ -79,7 +79,7 @@ def test_a_question_is_asked_again_only_if_its_answer_could_differ(tmp_path, fir
 
 
 def test_the_rest_of_a_sampled_evaluation_keeps_its_seeds_and_another_label_is_graded_again():
-    asyncio.run(answer_rows((known := KnownAnswers("run")).around(Parrot()), SAMPLED, ROWS, [0, 2]))
+    asyncio.run(answer_some((known := KnownAnswers("run")).around(Parrot()), SAMPLED, ROWS, [0, 2]))
     assert asked(known, SAMPLED) == 4
     assert asked(known) == 4 == asked(known, rows=[Row(row.where, {**row.fields, "label": "xxx"}) for row in ROWS])
 

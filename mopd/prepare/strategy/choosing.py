@@ -1,6 +1,7 @@
 """Plans, measures, applies the rule and records the result, once for each run."""
 
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -82,8 +83,10 @@ def _choose(plan: Planned) -> None:
     if measures := config.is_auto and teaching.distils:
         rows = {n: plan.rows[n, "train"] for n in config.trained_domains if config.is_open(f"domains.{n}.max_tokens")}
         teachers = {name: config.contacts[teaching.routes[name]] for name in rows}
-        lengths = longest_answers(rows, teachers, config.episode_rules, student, config.seed)
-        weights = measuring.compare_weights(config)
+        with ThreadPoolExecutor(1) as thread:  # This process would only wait while the teachers answer.
+            comparing = thread.submit(measuring.compare_weights, config)
+            lengths = longest_answers(rows, teachers, config.episode_rules, student, config.seed)
+            weights = comparing.result()
         choices += rule.choose_limits(config, plan.labels, lengths, not student.chat_template)
         choices += _choose_start(config, weights)
     merged_start.prepare(started := resolve(config, config.plan, config.choices.adding(choices)))
