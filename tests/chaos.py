@@ -96,6 +96,7 @@ def survive(folder, models, faults, rng, *, ranks, replicas, max_lag, store, sch
         overrides += [f"training.updates={updates}", "training.checkpoint_every=3", "training.eval_every=7"]
         overrides += [f"rollout.replicas={replicas}", f"rollout.schedule={schedule}", "domains.b.teacher=left"]
         overrides += ["buffer.lease_seconds=5", "timeouts.shutdown=5", "log_level=debug"]
+        overrides += [f"training.overlap_evaluation={schedule == 'continuous'}"]
         overrides += ["timeouts.watchdog=10"] * any(blow in ("freeze", "pause") for _, blow in faults)
         overrides += [f"buffer.redis_url={url}"] * (store == "redis")
         overrides += ["rollout.weights=memory"] * proxied  # With weights on disk, nobody would call the trainer.

@@ -127,6 +127,8 @@ class TrainingConfig(Section):
     gradient. A longer sample gets a pass of its own."""
     eval_every: NonNegativeInt = 10
     """The number of updates between evaluations. With 0, only the start and the end are evaluated."""
+    overlap_evaluation: bool | None = None
+    """Whether training [goes on during an evaluation](architecture.md#lag). By default, it does on GPUs."""
     checkpoint_every: NonNegativeInt = 20
     """The number of updates between checkpoints. One is also written at each new best evaluation and when the run ends
     or stops, and with 0, only then."""

@@ -59,6 +59,7 @@ MAY_CHANGE = (
     "training.export_dtype",
     "training.micro_batch_tokens",
     "training.eval_every",
+    "training.overlap_evaluation",
     "training.checkpoint_every",
     "training.keep_checkpoints",
     # Data is compared by content, so that files may move.

@@ -34,6 +34,7 @@ from mopd.weights.volume import Volume
 from mopd_trainer import setbacks, sft_rows
 from mopd_trainer.checkpoints import Checkpoints
 from mopd_trainer.exchange.batches import Batches
+from mopd_trainer.exchange.exchange import Exchange
 from mopd_trainer.exchange.publisher import Publisher, next_incarnation
 from mopd_trainer.learning.building import build_learner
 from mopd_trainer.ranks import Ranks
@@ -41,7 +42,7 @@ from mopd_trainer.records.evaluator import Evaluator
 from mopd_trainer.records.history import History
 from mopd_trainer.records.model_card import model_card
 from mopd_trainer.records.record import Record
-from mopd_trainer.trainer import Exchange, Follow, Trainer
+from mopd_trainer.trainer import Follow, Trainer
 
 
 def build_trainer(

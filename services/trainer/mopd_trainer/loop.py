@@ -24,15 +24,16 @@ def train(trainer: Trainer) -> None:
             if due(training.checkpoint_every, update):
                 trainer.begin_checkpoint()  # Its tensors are written during any evaluation, and the next gradient.
             if evaluated := due(training.eval_every, update):
-                trainer.evaluate()  # Nothing newer is announced until it ends.
+                trainer.evaluate()  # Training may go on meanwhile, but nothing newer is announced until it ends.
                 trainer.stop_if_reached()  # Then this update is the last.
-            if due(training.checkpoint_every, update) or (evaluated and trainer.is_best()):
+            if due(training.checkpoint_every, update) or (evaluated and trainer.may_be_best()):
                 trainer.checkpoint()
         trainer.follow(until_scraped)  # The last scores would otherwise end with this process.
         trainer.conclude()  # A ruined or empty run ends here, with no export.
     except MopdError as error:
         # Every rank stops here together, and keeps the updates made so far unless the last one spoilt the weights.
-        if not isinstance(error, DivergedError | SetbackError) and record.phase != "checkpoint":
+        # A run that is ahead of an evaluation has saved that version, and resumes from there.
+        if not (isinstance(error, DivergedError | SetbackError) or trainer.is_ahead or record.phase == "checkpoint"):
             trainer.checkpoint()
         trainer.settle()
         raise

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict, ParseDict
@@ -23,11 +22,9 @@ from mopd.samples.sample import Outlines, Sample
 from mopd.v1.buffer_pb2 import Progress
 from mopd_trainer import sft_rows
 from mopd_trainer.checkpoints import Checkpoints
-from mopd_trainer.exchange.batches import Batches
-from mopd_trainer.exchange.publisher import Publisher
+from mopd_trainer.exchange.exchange import Exchange
 from mopd_trainer.learning.learner import DivergedError, Learner
 from mopd_trainer.ranks import Ranks
-from mopd_trainer.records.evaluator import Evaluator
 from mopd_trainer.records.examples import write_examples, write_rollouts
 from mopd_trainer.records.metrics import describe_update
 from mopd_trainer.records.record import Record
@@ -41,15 +38,6 @@ Follow = Callable[[Callable[[], Coroutine[Any, Any, Any]]], Sequence[bytes]]
 class Batch:
     groups: Sequence[Outlines]
     progress: Progress  # once it is trained
-
-
-@dataclass(frozen=True)
-class Exchange:
-    """Rank 0's parts that call other services."""
-
-    publisher: Publisher
-    batches: Batches
-    evaluator: Evaluator
 
 
 @dataclass(kw_only=True)
@@ -78,6 +66,7 @@ class Trainer:
     def __post_init__(self) -> None:
         self._student, self._history = self.learner.student, self.record.history
         self._published, self._saved = -1, self.update
+        self._evaluating: int | None = None  # the version that the replicas must hold until its evaluation ends
         self._evaluated = {evaluation["version"] for evaluation in self._history.evaluations}
         # An extended run never goes back beyond the checkpoint of its exported model.
         is_extended = self.folder.model.exists() and self._history.sound_until < self.training.updates
@@ -89,17 +78,25 @@ class Trainer:
         """The last finished update, which is also the version of the weights."""
         return self._history.update
 
-    def is_best(self) -> bool:
-        """Only rank 0 has the scores."""
-        return bool(self.ranks.gather(self._history.best() == self.update)[0])
+    @property
+    def is_ahead(self) -> bool:
+        """Whether an earlier version's evaluation has not ended. A checkpoint now would lose that for good."""
+        return self._evaluating not in (None, self.update)
+
+    def may_be_best(self) -> bool:
+        """A version whose evaluation is under way may be. Only rank 0 has the scores."""
+        return self._evaluating is not None or bool(self.ranks.gather(self._history.best() == self.update)[0])
 
     def take(self, update: int) -> Batch:
+        if self._evaluating is not None:
+            with self.record.timing("wait"):
+                if batch := self._take_early(update, update - 1 - self._evaluating):
+                    return batch
+            self._end_evaluation()
         with self.record.timing("wait"):
             if self.sft:
                 return Batch(*self.sft.take(self._history))
-            progress, *payloads = self._lead(lambda exchange: exchange.batches.take(update))
-            groups = [unpack_group(payload, self.folder.payloads) for payload in payloads]
-            return Batch(groups, Progress.FromString(progress))
+            return self._unpack(self._lead(lambda exchange: exchange.take(update)))
 
     def learn(self, update: int, batch: Batch) -> None:
         self._check_models()
@@ -129,8 +126,11 @@ class Trainer:
         self.settle(only_if_ended=True)
 
     def publish(self, to_evaluate: bool = False) -> None:
-        """Hands the current version to the rollout replicas. In SFT they need it only to evaluate it."""
-        if (to_evaluate or not self.sft) and self._published != self.update:
+        """Hands the current version to the rollout replicas. In SFT they need it only to evaluate it.
+
+        It does nothing during an evaluation, whose end publishes the version of that time.
+        """
+        if (to_evaluate or not self.sft) and self._published != self.update and self._evaluating is None:
             with self.record.timing("publish"):
                 # Whichever way rank 0 copies the weights, a snapshot makes the other ranks' part of the gathering.
                 sender = self.exchange and self.exchange.publisher.sender
@@ -140,12 +140,17 @@ class Trainer:
             self._published = self.update
 
     def evaluate(self) -> None:
+        """Where evaluation overlaps training, it waits only for one that may be the run's last."""
         if self.evaluates and self.update not in self._evaluated:
+            self._end_evaluation()
             self.publish(to_evaluate=True)
             with self.record.timing("evaluate"):
                 losses = dict(zip(self.replies, self.learner.losses(self.replies), strict=True))
-                self._lead(lambda exchange: exchange.publisher.holding(partial(exchange.evaluator.run, losses=losses)))
-            self.record.evaluated()
+                self._lead(lambda exchange: exchange.begin_evaluation(losses))
+            self._evaluating, overlaps = self.update, self.training.overlap_evaluation
+            may_be_last = self.update == self.record.last_update or (self.may_stop and self.update > 0)
+            if may_be_last or not (self.ranks.device.type == "cuda" if overlaps is None else overlaps):
+                self._end_evaluation()
 
     def stop_if_reached(self) -> None:
         """Call it once the current version is evaluated, so that the weights that are exported are those measured."""
@@ -157,6 +162,8 @@ class Trainer:
 
     def begin_checkpoint(self) -> None:
         """Starts to write the current version's tensors. `checkpoint` must follow before the next update."""
+        if self.is_ahead:
+            self._end_evaluation()
         self.settle()
         with self.record.timing("checkpoint"):
             self.checkpoints.begin(self.update)
@@ -206,6 +213,25 @@ class Trainer:
         finally:
             self.settle()
         self._prune()
+
+    def _take_early(self, update: int, lag: int) -> Batch | None:
+        """The batch, if it can be trained on before the evaluation ends. `lag` counts from the evaluated version."""
+        if self.sft:
+            is_evaluating = self.ranks.gather(self.exchange and self.exchange.is_evaluating)[0]
+            return Batch(*self.sft.take(self._history)) if is_evaluating else None
+        parts = self._lead(lambda exchange: exchange.take_early(update)) if lag <= self.training.max_lag else ()
+        return self._unpack(parts) if parts else None
+
+    def _unpack(self, parts: Sequence[bytes]) -> Batch:
+        return Batch([unpack_group(part, self.folder.payloads) for part in parts[1:]], Progress.FromString(parts[0]))
+
+    def _end_evaluation(self) -> None:
+        if (version := self._evaluating) is not None:
+            with self.record.timing("evaluate"):
+                self._lead(Exchange.end_evaluation)
+            self._evaluating = None
+            self.publish()
+            self.record.evaluated(version)
 
     def _before_change(self) -> None:
         if self._student.lends:

@@ -40,10 +40,32 @@ class Batches:
             for fetching in ahead.values():
                 fetching.cancel()
             batch = await self._wait_for(update)
+        self._look_beyond(update)
+        return batch
+
+    async def take_before(self, update: int, other: asyncio.Task[None]) -> list[bytes]:
+        """As `take`, for a trainer that is ahead of the announced version. It gives nothing once `other` has ended.
+
+        A run that is opened again knows nothing of the updates since that version, so its batches are not taken.
+        """
+        await self._publisher.flush()
+        if (incarnation := self._publisher.batch_incarnation) != self._publisher.weights.incarnation:
+            return []
+        fetching = self._ahead.get(key := (incarnation, update)) or asyncio.create_task(self._fetch_ahead(*key))
+        self._ahead[key] = fetching
+        await asyncio.wait([fetching, other], return_when=asyncio.FIRST_COMPLETED)
+        if other.done() or not (batch := fetching.result()) or not await self._buffer.still_holds(*key):
+            return []
+        self._look_beyond(update)
+        return batch
+
+    def _look_beyond(self, update: int) -> None:
+        for fetching in self._ahead.values():
+            fetching.cancel()
+        self._ahead = {}
         if self._training.max_lag and update < self._training.updates:
             following = self._publisher.batch_incarnation, update + 1
-            self._ahead = {following: asyncio.create_task(self._fetch_ahead(*following))}
-        return batch
+            self._ahead[following] = asyncio.create_task(self._fetch_ahead(*following))
 
     async def _fetch_ahead(self, incarnation: int, update: int) -> list[bytes] | None:
         """Gives up at any failure, which `_wait_for` then meets in its turn."""

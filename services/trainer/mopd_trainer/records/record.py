@@ -139,12 +139,10 @@ class Record:
             self.history.warnings = {**self.history.warnings, kind: message}  # Another thread reads it.
             log.warning("going_wrong", kind=kind, cause=message)
 
-    def evaluated(self) -> None:
+    def evaluated(self, version: int) -> None:
         if self._trackers:
-            self._trackers.add(self.history.update, {"eval": self.history.scores()})
-            self._trackers.add_answers(
-                self.history.update, self._folder.samples / f"version-{self.history.update:06d}.jsonl"
-            )
+            self._trackers.add(version, {"eval": self.history.scores()})
+            self._trackers.add_answers(version, self._folder.samples / f"version-{version:06d}.jsonl")
         self.summarise("running")
 
     def find_reached(self) -> dict[str, Any] | None:
