@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mopd.base.errors import RunError
 from mopd.base.run_folder import seal, whole_files
+from mopd.models.kernels import prepacked
 from mopd.v1.broadcast_pb2 import TensorSpec
 from mopd.weights.route import reading_version
 
@@ -74,7 +75,7 @@ def load_weights(parameters: Mapping[str, Tensor], folder: Version) -> None:
         raise RunError(f"{place} holds a different architecture from the student's: see {different[0]}")
     for name, parameter in parameters.items():
         source: Any = sources[name]
-        parameter.copy_(source if isinstance(source, Tensor) else source.get_tensor(name))
+        prepacked.assign(parameter, source if isinstance(source, Tensor) else source.get_tensor(name))
 
 
 def describe_tensors(tensors: Mapping[str, Tensor]) -> list[TensorSpec]:

@@ -15,7 +15,7 @@ from engines.driving import after_steps, generate, never_stop, use
 from models.families import family
 from models.tuned_paths import assert_as_transformers
 from mopd.engines import Query, Request
-from mopd.engines.torch import caches, drawing, trials
+from mopd.engines.torch import caches, drawing, lookups, trials
 from mopd.models import fast_paths, flops
 from mopd.models.architecture import Architecture
 from mopd.models.kernels import linear, varlen
@@ -26,6 +26,8 @@ from rig import flat_weights, make_learner
 from support import ids, load_engine, make_config, reference_logprobs, scored_sample, write_model
 
 pytestmark = pytest.mark.usefixtures("verdicts")
+
+CPU_PATHS = ["packing", *[lookups.NAME] * lookups.USABLE, trials.PACKED]
 
 
 @pytest.fixture
@@ -46,7 +48,7 @@ def test_the_tuned_engine_answers_and_scores_as_the_general_one(tmp_path, monkey
         for i, prompt in enumerate(family(1, 10))
     ]
     tuned = load_engine(path, max_batch_size=5)  # Rows join, leave from the middle, and outgrow the cache.
-    assert verdicts == dict.fromkeys(["packing", trials.PACKED, varlen.NAME, trials.STATIC, trials.GRAPHS], "used")
+    assert verdicts == dict.fromkeys([*CPU_PATHS, varlen.NAME, trials.STATIC, trials.GRAPHS], "used")
     graphs.clear()
     monkeypatch.setenv(fast_paths.SWITCHED_OFF, "all")
     general = load_engine(path)
@@ -157,7 +159,7 @@ def test_a_packed_model_can_decode_on_the_general_path_and_still_score_in_packs(
 
 def test_a_cpu_takes_the_gpus_paths_only_when_it_is_asked_to(models, verdicts):
     load_engine(models["student"])
-    assert list(verdicts) == ["packing", trials.PACKED]
+    assert list(verdicts) == CPU_PATHS
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])

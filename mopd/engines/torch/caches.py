@@ -10,7 +10,7 @@ from mopd.engines.stream import Stream
 from mopd.engines.torch.graphs import Graphs
 from mopd.models.packed.attention import Options
 
-SPARE_WIDTH = 64
+SPARE_WIDTH = 8
 # Steps between synchronisations. A row that ends early wastes the remaining steps, and new requests wait for them.
 STEPS = 8
 FEWEST_ROWS, WIDTH_STEP = 8, 256
@@ -43,7 +43,8 @@ class Cache:
         """Grows the cache by a quarter at a time, which keeps the total cost of copying linear in its size."""
         rows, width = len(streams), _longest(streams)
         if rows > self._rows or width > self._width:
-            self._resize(rows if rows <= self._rows else rows + self._rows // 4, width + max(SPARE_WIDTH, width // 4))
+            width = _rounded(width + max(SPARE_WIDTH, width // 4), SPARE_WIDTH)
+            self._resize(rows if rows <= self._rows else rows + self._rows // 4, width)
 
     def step_shape(self, streams: Sequence[Stream]) -> tuple[int, int]:
         """The rows that the next steps compute, and the places that they attend over."""
@@ -107,12 +108,19 @@ class Cache:
 
     def move(self, sources: Tensor, targets: Tensor) -> None:
         for held in self.layers.values():
-            for part in held.values():
-                part[targets] = part[sources]
+            for part in (self._in_memory(name, held) for name in held):
+                part.index_copy_(0, targets, part.index_select(0, sources))
+
+    def _allocate(self, module: Any, name: str, like: Held) -> Tensor:
+        return like[name].new_zeros(self._shape(module, like[name]))
+
+    def _in_memory(self, name: str, held: Held) -> Tensor:
+        """One of a module's tensors, with its dimensions in the order in which they are stored."""
+        return held[name]
 
     def _held(self, module: Any, like: Held) -> Held:
         if module not in self.layers:
-            self.layers[module] = {name: part.new_zeros(self._shape(module, part)) for name, part in like.items()}
+            self.layers[module] = {name: self._allocate(module, name, like) for name in like}
         return self.layers[module]
 
     def _resize(self, rows: int, width: int) -> None:
@@ -120,8 +128,8 @@ class Cache:
         self._rows, self._width = rows, width
         for module, held in self.layers.items():
             for name, old in held.items():
-                if (shape := self._shape(module, old)) != old.shape:
-                    held[name] = old.new_zeros(shape)
+                if self._shape(module, old) != old.shape:
+                    held[name] = self._allocate(module, name, held)
                     _copy(old, held[name])
 
     def _shape(self, module: Any, like: Tensor) -> tuple[int, ...]:

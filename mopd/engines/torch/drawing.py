@@ -10,7 +10,7 @@ from torch import Tensor
 from mopd.base.arrays import Array
 from mopd.engines.base import Request
 from mopd.engines.stream import Stream
-from mopd.models import stops
+from mopd.models import ranking, stops
 from mopd.models.model import CausalModel
 
 
@@ -59,16 +59,13 @@ def pick(model: CausalModel, hidden: Tensor, settings: Tensor, method: Method) -
     for chunk in model.chunks(len(hidden)):
         temperature, top_k, top_p, uniform = settings[chunk].split(1, dim=1)
         logprobs = model.logprobs(hidden[chunk], temperature.where(temperature > 0, 1).float() if method.scales else 1)
-        top = logprobs.topk(method.candidates).indices
+        top = ranking.top(logprobs, method.candidates)
         tokens = top[:, :1]
         if method.samples:
             weights = (
                 _narrowed(logprobs.exp(), top_k, top_p, method.narrows_to) if method.narrows_to else logprobs.exp()
             )
-            # In float32 the running sum would lose the tail of a large vocabulary.
-            cumulative = weights.cumsum(-1, dtype=torch.float64)
-            drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
-            tokens = torch.where(temperature == 0, tokens, drawn.clamp(max=model.vocabulary - 1))
+            tokens = torch.where(temperature == 0, tokens, ranking.drawn(weights, uniform))
         ids = torch.cat([tokens, top], 1)
         picked.append(torch.stack([ids.float(), stops.gather(logprobs, ids, method.stop_action)], 1))
     return torch.cat(picked)
@@ -85,7 +82,7 @@ def append(streams: Sequence[Stream], picked: Array, version: int) -> None:
 
 def _narrowed(probabilities: Tensor, top_k: Tensor, top_p: Tensor, most: int) -> Tensor:
     """Keeps each row's top K, and of those the fewest that hold `top_p` of their probability, as transformers does."""
-    top, ids = probabilities.topk(most)
+    top = probabilities.gather(1, ids := ranking.top(probabilities, most))
     top = top.where(torch.arange(most, device=top.device) < top_k, 0)
     before = top.cumsum(-1, dtype=torch.float64) - top
     top = top.where(before < top_p * top.sum(-1, keepdim=True, dtype=torch.float64), 0)

@@ -15,15 +15,16 @@ import numpy as np
 import torch
 
 from mopd.base.errors import InputError
-from mopd.base.system import release_memory
+from mopd.base.system import release_memory, reusing_memory
 from mopd.config import TorchEngineConfig
 from mopd.engines.base import Generation, Query, Request, Scores, Served, check_query, check_request
 from mopd.engines.stream import Stream
 from mopd.engines.torch.packed_decoding import PackedDecoder
 from mopd.engines.torch.past_turns import PastTurns
-from mopd.engines.torch.trials import best_decoder
+from mopd.engines.torch.trials import STATIC, best_decoder
 from mopd.hub import load_module
-from mopd.models import cores, lora, stops
+from mopd.models import cores, fast_paths, lora, ranking, stops
+from mopd.models.kernels import prepacked
 from mopd.models.model import CausalModel, limit_memory, pick_device
 from mopd.models.precision import adopt_dtype
 from mopd.models.token_rows import ServedRows
@@ -72,7 +73,7 @@ class TorchEngine:
     def create(cls, config: TorchEngineConfig, served: Served) -> "TorchEngine":
         device = pick_device(config.device)
         limit_memory(device, config.memory_share)
-        module = load_module(served.source, adopt_dtype(config.dtype, device, served.source))
+        module = load_module(served.source, dtype := adopt_dtype(config.dtype, device, served.source))
         if served.lora:
             lora.add_adapter(module, served.lora, served.source)
         alone = [name for name, adapter in served.adapters.items() if lora.unusual(adapter)]
@@ -87,9 +88,11 @@ class TorchEngine:
         if served.adapters and not alone:
             module.set_adapter(_peft_name(next(iter(served.adapters))))
         model = CausalModel(module.to(device), served.tokenizer.known)
-        # The general decoder of a model that is not packed takes paths that the check of narrowing does not.
-        if served.frozen and model.packs and module.dtype == torch.float32 and not served.adapters:
+        # The general decoder of a model that is not packed takes paths that the checks of these two do not.
+        if served.frozen and model.packs and dtype == torch.float32 and not served.adapters:
             model.narrow()
+        if model.packs and not alone and not fast_paths.wanted(STATIC, device):
+            prepacked.prepack(model.architecture, dtype, lambda: [model.states(model.batch(model.trial))])
         release_memory()
         engine = cls(model, served, config)
         engine._adapter = "".join(alone)  # It is always selected.
@@ -222,7 +225,7 @@ class TorchEngine:
         for chunk in self.model.chunks(len(hidden)):
             logprobs = self.model.logprobs(hidden[chunk], 1.0 if (temperatures[chunk] == 1).all() else scales[chunk])
             if top_k:
-                ids[chunk, 1:] = logprobs.topk(top_k).indices
+                ids[chunk, 1:] = ranking.top(logprobs, top_k)
             scores[chunk] = stops.gather(logprobs, ids[chunk], queries[0].stop_action).cpu().numpy()
         wanted = ids.cpu().numpy() if top_k else wanted
         return [
@@ -232,7 +235,7 @@ class TorchEngine:
 
     async def _compute(self, work: Callable[..., T], *arguments: Any) -> T:
         """Runs `work` on the engine's thread, then hands back the generations that it finished."""
-        self._working, work = True, cores.working()(torch.inference_mode()(work))
+        self._working, work = True, cores.working()(reusing_memory()(torch.inference_mode()(work)))
         try:
             result: T = await asyncio.wrap_future(self._thread.submit(work, *arguments))
         finally:

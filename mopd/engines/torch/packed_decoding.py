@@ -12,6 +12,7 @@ from torch import Tensor
 from mopd.engines.stream import Stream
 from mopd.engines.torch import drawing, latents, routes
 from mopd.engines.torch.caches import Cache, StaticCache
+from mopd.engines.torch.lookups import LookupCache, LookupStep
 from mopd.engines.torch.past_turns import Past, PastTurns
 from mopd.engines.torch.reading import Reading, Span
 from mopd.engines.torch.steps import Step
@@ -140,7 +141,8 @@ class PackedDecoder:
         """
         ids, positions = (values[:, column, None].long() for column in (ID, POSITION))
         rows, places = (torch.arange(size, device=values.device) for size in (len(values), width))
-        step = Step(rows, positions, places, values[:, LIVE].bool() if isinstance(self._cache, StaticCache) else None)
+        live = values[:, LIVE].bool() if isinstance(self._cache, StaticCache) else None
+        step = (LookupStep if isinstance(self._cache, LookupCache) else Step)(rows, positions, places, live)
         held = self._cache.for_step(len(values))
         attend, mix = compiled.ByLayer(step.attend, held), compiled.ByLayer(step.mix, held)
         hidden, _ = self._model.forward(Batch(ids, positions, attend=attend, mix=mix, compiles=self._compiles))

@@ -23,14 +23,16 @@ class Step:
     places: Tensor  # [width], counting from 0
     live: Tensor | None  # [rows], unless every row is
 
-    def attend(self, held: Held, query: Tensor, key: Tensor, value: Tensor, options: attention.Options) -> Tensor:
+    def reach(self, options: attention.Options) -> tuple[Tensor, Tensor]:
+        """The place of each row's new token [rows], and which places it sees [rows, width]."""
         if ring := ring_size(options):
             earlier = positions_in_ring(self.positions, self.places, ring)
-            targets, seen = self.positions % ring, (earlier >= 0) & options.sees(self.positions, earlier)
-        else:
-            targets, seen = self.positions, self.places <= self.positions
+            return self.positions[:, 0] % ring, (earlier >= 0) & options.sees(self.positions, earlier)
+        return self.positions[:, 0], self.places <= self.positions
+
+    def attend(self, held: Held, query: Tensor, key: Tensor, value: Tensor, options: attention.Options) -> Tensor:
         attend = _opaque_attention if torch.compiler.is_compiling() else _attention
-        where, scoring = (self.rows, targets[:, 0], seen), (options.scale, options.softcap, options.sinks)
+        where, scoring = (self.rows, *self.reach(options)), (options.scale, options.softcap, options.sinks)
         if (latent := latents.behind(key)) is None:
             return attend(held[KEYS], held[VALUES], *where, query, key, value, *scoring)
         query = torch.einsum("bhqd,hld->bhql", query, held[latents.TO_KEYS])

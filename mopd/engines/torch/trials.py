@@ -10,6 +10,7 @@ import torch
 from mopd.base.logs import log
 from mopd.engines.base import Request
 from mopd.engines.stream import Stream
+from mopd.engines.torch import lookups
 from mopd.engines.torch.caches import Cache, StaticCache
 from mopd.engines.torch.decoding import Decoder
 from mopd.engines.torch.graphs import Graphs
@@ -32,13 +33,14 @@ CHUNK = 5
 def best_decoder(model: CausalModel, tokenizer: Tokenizer, kept_tokens: int, tunes: bool) -> Decoder | PackedDecoder:
     """The fastest decoder that passes its checks. Only with `tunes` does it try those that are made for GPUs."""
     if model.packs and not model.switch:  # When LongRoPE switches, only the general decoder reads a row again.
-        trial = partial(_fault, PackedDecoder(model, Cache(), chunk=CHUNK), model, tokenizer, model.trial, [2, 4, 3])
+        cache = lookups.LookupCache if lookups.serves(model.device, model.module.dtype) else Cache
+        trial = partial(_fault, PackedDecoder(model, cache(), chunk=CHUNK), model, tokenizer, model.trial, [2, 4, 3])
         if fast_paths.passes(PACKED, trial):
-            return _tuned_decoder(model, tokenizer, kept_tokens) if tunes else PackedDecoder(model, Cache())
+            return (tunes and _tuned_decoder(model, tokenizer, kept_tokens)) or PackedDecoder(model, cache())
     return _general_decoder(model, tokenizer)
 
 
-def _tuned_decoder(model: CausalModel, tokenizer: Tokenizer, kept_tokens: int) -> PackedDecoder:
+def _tuned_decoder(model: CausalModel, tokenizer: Tokenizer, kept_tokens: int) -> PackedDecoder | None:
     """Returns a decoder that uses static shapes, compilation and CUDA graphs, each only if it passes its check."""
 
     def static(paths: Collection[str], on_trial: bool) -> PackedDecoder:
@@ -52,7 +54,7 @@ def _tuned_decoder(model: CausalModel, tokenizer: Tokenizer, kept_tokens: int) -
         if fast_paths.wanted(name, model.device) and fast_paths.passes(name, trial):
             paths.append(name)
         elif name == STATIC:
-            return PackedDecoder(model, Cache())
+            return None
     return static(paths, on_trial=False)
 
 
