@@ -36,7 +36,7 @@ class Process:
         paths = [*service.logs.values(), service.output]
         self._log_starts = {path: path.stat().st_size if path.exists() else 0 for path in paths}
         variables = {**DEFAULTS, **os.environ, **environment, **service.environment, CAUSE_VARIABLE: str(self._causes)}
-        self._child, self._killed = _start(service, variables, nursery), False
+        self._child, self._killed, self._reaped = _start(service, variables, nursery), False, False
         self._family = {psutil.Process(self._child.pid)}
         self._examined_at = time.monotonic()
         self._channel = grpc.insecure_channel(f"{HOST}:{service.port}", CHANNEL_OPTIONS)
@@ -80,6 +80,14 @@ class Process:
 
     def kill(self) -> None:
         """Ends the process and all that it started."""
+        self.begin_killing()
+        if not self._reaped:
+            self._reaped = True
+            self._child.communicate()
+            psutil.wait_procs([member for member in self._family if _status(member) != psutil.STATUS_ZOMBIE], timeout=5)
+
+    def begin_killing(self) -> None:
+        """It does not wait, as a process takes a while to give up its memory."""
         if self._killed:  # Another process may have its id by now.
             return
         self._killed = True
@@ -90,8 +98,6 @@ class Process:
                 member.kill()
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._child.pid, signal.SIGKILL)  # what it started in its own group, and left when it died
-        self._child.communicate()
-        psutil.wait_procs([member for member in self._family if _status(member) != psutil.STATUS_ZOMBIE], timeout=5)
 
     def failure(self, how: str = "") -> MopdError:
         event = root_cause(_tail(self._causes, 0))

@@ -39,6 +39,8 @@ class Supervisor:
 
     def close(self) -> None:
         for process in self._processes.values():
+            process.begin_killing()
+        for process in self._processes.values():
             process.kill()
 
     def mend(self, update: int) -> None:
