@@ -78,9 +78,10 @@ def test_a_service_that_keeps_dying_ends_the_run_with_its_name_and_its_log(
     assert f"error: {named}" in errors
     assert f"The end of {run.output}/logs/{service}.log:\n  20" in errors  # A log line begins with its date.
     assert read_json(run.output / "summary.json")["status"] == "failed"
-    # A trainer that outlives the failure saves all its updates. One that is killed loses those since its checkpoint.
+    # A trainer that outlives the failure saves all its updates. One that is killed loses those since its checkpoint,
+    # and the next may still have been on its way to the disk.
     made = read_lines(run.output / "metrics.jsonl")[-1]["update"]
-    assert made - every <= RunFolder(run.output).saved_updates()[-1] <= made
+    assert made - 2 * every <= RunFolder(run.output).saved_updates()[-1] <= made
 
 
 def test_a_replica_that_hangs_without_stopping_is_restarted(tmp_path, models, monkeypatch):

@@ -32,7 +32,7 @@ def check_disk(folder: RunFolder, topology: Topology, evaluates: bool, waiting_b
 
 
 def disk_bytes(topology: Topology, evaluates: bool, written: Sequence[int]) -> int:
-    """The folder's peak: the recent, best and new checkpoints, any merged start, and the versions or the export.
+    """The folder's peak: the recent, best and new checkpoints, any merged start, the versions and the export.
 
     `written` lists the updates that have a checkpoint already. The samples that wait come on top.
     """
@@ -46,7 +46,9 @@ def disk_bytes(topology: Topology, evaluates: bool, written: Sequence[int]) -> i
     kept = training.keep_checkpoints + evaluates + to_go_back_to
     checkpoints = min(kept + 1, len(written) + _checkpoints_to_come(training, evaluates, max(written, default=0)))
     start = 4 * shape.parameters * bool(student.merge)  # A merge is written in float32.
-    return checkpoints * checkpoint + start + max(versions, export) + limits.SPARE_BYTES
+    # One rank exports a whole model while it writes the new checkpoint. Any other export comes after the pruning.
+    weights = versions + export if training.ranks == 1 and not student.lora else max(versions, export)
+    return checkpoints * checkpoint + start + weights + limits.SPARE_BYTES
 
 
 def _version_bytes(topology: Topology) -> int:

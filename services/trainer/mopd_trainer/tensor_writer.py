@@ -27,7 +27,8 @@ class Written(NamedTuple):
 def write_tensors(folder: Path, state: Mapping[str, Any], ranks: Ranks, on_read: Callable[[], None]) -> Written:
     """Every rank calls it, and gets the whole result. After `on_read`, this rank's tensors may change."""
     writer = _Writer(folder, f"__{ranks.rank}_0.distcp", on_read)
-    with serialization.patch("save.compute_crc32", False):  # torch never reads these, and each file has a digest.
+    # torch never reads these checksums, and each file has a digest.
+    with serialization.patch("save.compute_crc32", False):  # type: ignore[attr-defined]
         dcp.save(dict(state), storage_writer=writer, process_group=ranks.group, no_dist=ranks.count == 1)
     checksums, digests = zip(*ranks.gather([writer.checksum, writer.digests]), strict=True)
     return Written(sum(checksums) % 2**32, {name: digest for own in digests for name, digest in own.items()})
