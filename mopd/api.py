@@ -12,13 +12,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from mopd.base.errors import InputError
+from mopd.base.errors import InputError, Signalled
 from mopd.base.run_folder import FORMAT_VERSION, RunFolder, read_document, readable_lines
 from mopd.config import RunConfig
 from mopd.config.config_file import anchor_model
 from mopd.config.from_python import AnyConfig, validated
 from mopd.launch.local.isolated import call_isolated
 from mopd.launch.local.reporter import LOGGING, TERMINAL, Reporter
+from mopd.launch.local.sharing import shared_nursery
 
 Split = Literal["eval", "test"]
 Scores = dict[str, dict[str, Any]]
@@ -54,8 +55,6 @@ def train(config: AnyConfig, overrides: Mapping[str, Any] | None = None, *, prog
 
     Raises InputError for a bad config or bad data, and RunError if the run fails.
     """
-    from mopd.launch.local.launcher import Signalled
-
     try:
         with validated(config, overrides) as ready:
             return train_config(ready, TERMINAL if progress else LOGGING)
@@ -99,9 +98,10 @@ def open_run(path: str | os.PathLike[str]) -> Run:
 
 
 def train_config(config: RunConfig, reporter: Reporter = TERMINAL) -> Run:
-    from mopd.launch.local.run import run
+    with shared_nursery(config.timeouts.startup):
+        from mopd.launch.local.run import run  # Meanwhile, the nursery imports torch.
 
-    run(config, "auto" if config.chooses_objective else config.objective.type, reporter)
+        run(config, "auto" if config.chooses_objective else config.objective.type, reporter)
     return open_run(config.output)
 
 

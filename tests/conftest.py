@@ -5,7 +5,8 @@ import torch
 
 from mopd.config.config_file import load_config
 from mopd.launch.local.reporter import LOGGING, Reporter
-from mopd.launch.local.run import run, shared_nursery
+from mopd.launch.local.run import run
+from mopd.launch.local.sharing import shared_nursery
 from redis_server import RedisServer
 from support import write_model
 

@@ -53,6 +53,14 @@ class Interrupted(MopdError):
     retry = True
 
 
+class Signalled(Interrupted):
+    """The launcher received this signal, and stopped the run."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__("Interrupted. The same command resumes the run from its last checkpoint.")
+        self.number = number
+
+
 def parse_event(line: str) -> dict[str, Any]:
     """Returns the fields of a JSON log line, or an empty dict for any other line, such as one from a library."""
     with suppress(ValueError):

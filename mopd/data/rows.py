@@ -4,6 +4,7 @@ So every format has random access in little memory, and a file that changes duri
 """
 
 import copy
+import marshal
 import threading
 import weakref
 from bisect import bisect_right
@@ -22,6 +23,7 @@ from mopd.data.shaping import Shaper
 PAGE_ROWS = 64
 PAGE_BYTES = 2**20  # A page of long rows ends early, with the row that passes this size.
 IN_MEMORY_BYTES = 32 * 2**20
+RENDERED_BYTES = 8 * 2**20  # how much of its templates' output a split keeps, compressed
 
 # Parses a slice of a page, and gives each row's position in its file and its fields.
 ReadPage = Callable[[bytes, slice], Iterable[tuple[str, dict[str, Any]]]]
@@ -68,6 +70,7 @@ class Rows(Sequence[Row]):
         self._pages: list[_Page] = []
         self._count = 0
         self._owner: Rows | None = None
+        self._rendered, self._room = dict[int, tuple[bytes, int]](), RENDERED_BYTES  # by a page's first row
         self._lock = threading.Lock()
         self._spool = SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115 - it lives as long as the rows
         weakref.finalize(self, self._spool.close)
@@ -76,6 +79,7 @@ class Rows(Sequence[Row]):
         """The same stored rows, as another domain reads them. No row may be added afterwards."""
         view = copy.copy(self)
         view._shaper, view._owner = shaper, self  # The file is closed when its owner goes.
+        view._rendered, view._room = {}, RENDERED_BYTES
         return view
 
     def add(self, file: str, count: int, page: bytes, read: ReadPage) -> None:
@@ -88,20 +92,29 @@ class Rows(Sequence[Row]):
         return self._count
 
     def __iter__(self) -> Iterator[Row]:
+        """Templates take most of a pass's time, and the checks make several passes, so their output is kept."""
         for page in self._pages:
-            yield from self._read(page, slice(0, PAGE_ROWS))
+            with self._lock:
+                kept = self._rendered.get(page.first)
+                texts = marshal.loads(self._codec.decompress(*kept)) if kept else [{} for _ in range(PAGE_ROWS)]
+            yield from self._read(page, slice(0, PAGE_ROWS), texts)
+            if texts[0] and not kept and self._room > 0:
+                with self._lock:
+                    packed = self._codec.compress(whole := marshal.dumps(texts), asbytes=True)
+                    self._rendered[page.first], self._room = (packed, len(whole)), self._room - len(packed)
 
     def __getitem__(self, index: int) -> Row:  # type: ignore[override]
         at = range(self._count)[index]
         page = self._pages[bisect_right(self._pages, at, key=lambda page: page.first) - 1]
-        return next(self._read(page, slice(at - page.first, at - page.first + 1)))
+        return next(self._read(page, slice(at - page.first, at - page.first + 1), [{}]))
 
     def as_stored(self) -> Iterator[dict[str, Any]]:
         """Each row's fields as its file has them."""
         return (fields for page in self._pages for _, fields in self._parse(page, slice(0, PAGE_ROWS)))
 
-    def _read(self, page: _Page, part: slice) -> Iterator[Row]:
-        return (self._shaper.row(f"{page.file}, {place}", fields) for place, fields in self._parse(page, part))
+    def _read(self, page: _Page, part: slice, texts: Iterable[dict[str, str]]) -> Iterator[Row]:
+        for (place, fields), rendered in zip(self._parse(page, part), texts, strict=False):
+            yield self._shaper.row(f"{page.file}, {place}", fields, rendered)
 
     def _parse(self, page: _Page, part: slice) -> Iterable[tuple[str, dict[str, Any]]]:
         with self._lock:

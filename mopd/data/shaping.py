@@ -86,13 +86,15 @@ class Shaper:
             "correct the template, or the names of the file's columns"
         )
 
-    def row(self, where: str, fields: dict[str, Any]) -> Row:
+    def row(self, where: str, fields: dict[str, Any], texts: dict[str, str]) -> Row:
+        """`texts` receives what the templates make of the row. If it has that already, they are not rendered."""
         try:
             self._refuse_media(fields)
             if self._paths:
                 fields |= {key: dig(fields, path) for key, path in self._paths.items()}
             if self._templates:
-                fields |= {key: self._render(key, fields) for key in self._templates}
+                texts |= {key: self._render(key, fields) for key in self._templates if key not in texts}
+                fields |= texts
                 if self._reply_is_label:
                     fields["label"] = fields["completion"]
             if not fields.keys().isdisjoint(self._other_names):

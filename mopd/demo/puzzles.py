@@ -15,7 +15,7 @@ from mopd.demo import puzzle_data, puzzle_recipe, tiny_model
 from mopd.demo.stages import claim_folder, run_last_stage, run_stages
 from mopd.evaluation.estimates import recovery
 from mopd.evaluation.offline import score_model
-from mopd.launch.local.run import shared_nursery
+from mopd.launch.local.sharing import shared_nursery
 from mopd.prepare.checks.output import refuse_overwriting
 from mopd.reports import display
 

@@ -17,7 +17,7 @@ from mopd.environments import games
 from mopd.environments.board import EMPTY
 from mopd.environments.tictactoe import OPPONENTS, compact_rows
 from mopd.evaluation.offline import score_model
-from mopd.launch.local.run import shared_nursery
+from mopd.launch.local.sharing import shared_nursery
 from mopd.prepare.checks.output import refuse_overwriting
 from mopd.reports import display
 

@@ -12,7 +12,8 @@ from mopd.evaluation.known_answers import ANSWERS
 from mopd.launch.changes import preflight, take_output
 from mopd.launch.local.isolated import call_isolated
 from mopd.launch.local.nursery import Nursery
-from mopd.launch.local.run import run, shared_nursery
+from mopd.launch.local.run import run
+from mopd.launch.local.sharing import shared_nursery
 from mopd.prepare.finished import mend_export
 from mopd.reports.comparing.comparison import check_same_data, compare
 from mopd.reports.comparing.runs import Run, describe_data

@@ -52,8 +52,9 @@ def compare_tokens(
     name: str, student: DescribeResponse, teacher: DescribeResponse, template: str = "student", one_stop: bool = False
 ) -> list[str]:
     """Raises InputError if any of the student's token ids means something else to the teacher. Returns warnings."""
-    ours, theirs = dict(student.tokens), dict(teacher.tokens)
-    if (i := min((i for i, token in ours.items() if theirs.get(i) != token), default=None)) is not None:
+    ours, theirs = student.tokens, teacher.tokens
+    differing = () if _only_tokens(student) == _only_tokens(teacher) else (i for i in ours if theirs.get(i) != ours[i])
+    if (i := min(differing, default=None)) is not None:
         meaning = f"is {theirs[i]!r} to the teacher" if i in theirs else "the teacher does not have it"
         raise InputError(
             f"teacher {name} does not share the student's tokenizer: id {i} is {ours[i]!r} to the student, and "
@@ -68,7 +69,7 @@ def compare_tokens(
             ", ".join(f"{i} ({model.tokens[i]!r})" for i in model.stop_ids) or "nothing" for model in (student, teacher)
         )
         warning = f"the student ends its turn on id {student_ends}; teacher {name} on id {teacher_ends}."
-        if unheard := sorted((set(teacher.stop_ids) - set(student.stop_ids)) & ours.keys()):
+        if unheard := sorted(i for i in set(teacher.stop_ids) - set(student.stop_ids) if i in ours):
             cure = (
                 "A new run counts them as one action, and adds"
                 if one_stop
@@ -82,3 +83,12 @@ def compare_tokens(
             f"set teachers.{name}.chat_template=own to format them with the teacher's template."
         )
     return warnings
+
+
+def _only_tokens(description: DescribeResponse) -> DescribeResponse:
+    """protobuf compares two messages far sooner than Python compares their maps."""
+    (bare := DescribeResponse()).CopyFrom(description)
+    for field, _ in description.ListFields():
+        if field.name != "tokens":
+            bare.ClearField(field.name)
+    return bare

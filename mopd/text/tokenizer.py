@@ -9,7 +9,6 @@ from itertools import takewhile
 from typing import Any
 
 import numpy as np
-import transformers
 
 from mopd.base import limits
 from mopd.base.arrays import Array
@@ -23,6 +22,7 @@ from mopd.text.chat_template import BREAK, MARKER_START, STAND_IN, ChatTemplate
 from mopd.text.frame import Frame
 from mopd.text.reply_masks import Placed, ReplyMasks
 from mopd.text.seams import decode_onward, encode_onward
+from mopd.text.tokenizer_files import read_vocabulary
 from mopd.v1.teacher_pb2 import DescribeResponse
 
 UNLIMITED = 2**31 - 1
@@ -37,19 +37,14 @@ class Tokenizer:
     def __init__(self, source: ModelConfig, sampling: SamplingConfig) -> None:
         model = load_model_config(source)
         self.name = source.tokenizer or source.model
+        text = model.get_text_config(decoder=True)
         with reading("tokenizer", self.name):
             revision = source.tokenizer_revision if source.tokenizer else source.revision
-            self.inner: Any = transformers.AutoTokenizer.from_pretrained(
-                self.name, revision=revision, trust_remote_code=source.trust_remote_code
-            )
-        vocabulary = self.inner.get_vocab()
-        if vocabulary.keys() <= set(self.inner.all_special_tokens):
+            self._vocabulary = read_vocabulary(self.name, revision, source.trust_remote_code, text.vocab_size)
+        if self._vocabulary.is_empty:
             raise InputError(f"{self.name} has no tokenizer files; add them, or name a folder or hub id as `tokenizer`")
-        text = model.get_text_config(decoder=True)
-        # An id counts only if the tokenizer has a token for it and the model's head has a logit for it.
-        self.tokens: dict[int, str] = {i: token for token, i in vocabulary.items() if i < text.vocab_size}
-        self.known = np.zeros(max(self.tokens) + 1, dtype=bool)
-        self.known[list(self.tokens)] = True
+        self.inner: Any = self._vocabulary.tokenizer()
+        self.tokens, self.known = self._vocabulary.tokens, self._vocabulary.known
         ends = load_generation_config(source, model).eos_token_id
         self._own_stops = [self.inner.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
         positions = getattr(text, "max_position_embeddings", None) or 0
@@ -73,13 +68,14 @@ class Tokenizer:
 
     def describe(self) -> DescribeResponse:
         special = self.inner.special_tokens_map
-        return DescribeResponse(
-            tokens=self.tokens,
+        description = DescribeResponse(
             stop_ids=sorted(self.stop_ids),
             context=self.context,
             chat_template=self.chat_template,
             template_tokens={name: str(token) for name, token in special.items() if name in self.chat_template},
         )
+        description.MergeFrom(self._vocabulary.described)
+        return description
 
     @cached_property
     def frame(self) -> Frame:

@@ -12,7 +12,7 @@ from typing import Any
 
 import grpc
 
-from mopd.base.errors import InputError, Interrupted, MopdError
+from mopd.base.errors import InputError, Interrupted, MopdError, Signalled
 from mopd.base.run_folder import TRAINER_LOCK, RunFolder, lock, read_document, write_document
 from mopd.config import RunConfig
 from mopd.config.config_file import Tree, build_config, dump_config
@@ -31,14 +31,6 @@ from mopd.v1.trainer_pb2 import GetStatusRequest, GetStatusResponse
 from mopd.v1.trainer_pb2_grpc import TrainerServiceStub
 
 Show = Callable[[GetStatusResponse], None]
-
-
-class Signalled(Interrupted):
-    """The launcher received this signal, and stopped the run."""
-
-    def __init__(self, number: int) -> None:
-        super().__init__("Interrupted. The same command resumes the run from its last checkpoint.")
-        self.number = number
 
 
 def launch(

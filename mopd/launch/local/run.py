@@ -1,8 +1,6 @@
 """A whole run on this machine: checks the config, starts or resumes training, and reports the progress."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mopd.base.run_folder import RunFolder, read_document
@@ -12,9 +10,9 @@ from mopd.evaluation.verdict import recall
 from mopd.launch.changes import preflight
 from mopd.launch.local.isolated import call_isolated
 from mopd.launch.local.launcher import launch
-from mopd.launch.local.layout import nursery_environment
 from mopd.launch.local.nursery import Nursery
 from mopd.launch.local.reporter import TERMINAL, Reporter
+from mopd.launch.local.sharing import shared_nursery
 from mopd.prepare.checks.distance import describe_distances
 from mopd.prepare.finished import mend_export
 from mopd.reports import display
@@ -24,27 +22,11 @@ from mopd.runs.manifest import read_run
 from mopd.runs.mirror import Mirror
 from mopd.v1.trainer_pb2 import GetStatusResponse
 
-_nursery: ContextVar[Nursery | None] = ContextVar("nursery", default=None)
-
 
 def run(config: RunConfig, title: str, reporter: Reporter = TERMINAL) -> dict[str, Any]:
     """Returns the summary. `title` names the run in its messages and its progress bar."""
     with shared_nursery(config.timeouts.startup) as nursery:
         return _run(config, title, nursery, reporter)
-
-
-@contextmanager
-def shared_nursery(patience: float) -> Iterator[Nursery]:
-    """The runs within the block fork their services from one nursery, so only the first waits for the imports."""
-    if nursery := _nursery.get():
-        yield nursery
-        return
-    with closing(Nursery(nursery_environment(), patience)) as nursery:
-        outer = _nursery.set(nursery)
-        try:
-            yield nursery
-        finally:
-            _nursery.reset(outer)
 
 
 def _run(config: RunConfig, title: str, nursery: Nursery, reporter: Reporter) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mopd.base.errors import InputError, blaming
 from mopd.base.system import release_memory
+from mopd.models import cores
 from mopd.models.stored.differences import Difference, Weights, base_weights, differences
 from mopd.models.stored.mergeable import Merge, check_mergeable
 from mopd.models.stored.model_files import copy_model_files, describe_weights
@@ -26,11 +27,12 @@ SAMPLED_ROWS = 32
 def merger(merge: Merge, scratch: Path) -> Iterator[Callable[[float, Path], None]]:
     """Yields a function that writes the merge at a scale into an empty folder."""
     with _reading(merge, scratch) as (base, found):
+        # The merge keeps a tie only if the student and every teacher, as they are loaded, keep it.
+        tied = all(_are_equal(base, found, *names) for names in base.ties)
+        copies = {a if b not in base.aliases else b for a, b in base.ties} if tied else set()
 
+        @cores.working()
         def write(scale: float, dest: Path) -> None:
-            # The merge keeps a tie only if the student and every teacher, as they are loaded, keep it.
-            tied = all(_are_equal(base, found, *names) for names in base.ties)
-            copies = {a if b not in base.aliases else b for a, b in base.ties} if tied else set()
             _write_weights(base, [name for name in base.shapes if name not in copies], found, scale, dest)
             copy_model_files(merge.student, Tokenizer(merge.student, merge.sampling), dest)
             describe_weights(dest, torch.float32, tied)
