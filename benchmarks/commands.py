@@ -24,7 +24,7 @@ from mopd.base import terminal
 from mopd.base.run_folder import to_json, write_text
 from mopd.cli import app
 from mopd.config import TimeoutsConfig
-from mopd.launch.local.run import shared_nursery
+from mopd.launch.local.sharing import shared_nursery
 from mopd.runs.hardware import describe_hardware
 
 # A unit of input may cost so many times more in the second step.

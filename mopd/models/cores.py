@@ -25,7 +25,7 @@ def seat_environment(folder: Path, cores: int, seats: int, number: int) -> dict[
 
 class Seat:
     def __init__(self, folder: str, cores: int, seats: int, number: int) -> None:
-        self._cores, self._number, self._works = cores, number, False
+        self.cores, self._number, self._works = cores, number, False
         self._files = [os.open(Path(folder, f"seat-{i}"), os.O_RDWR | os.O_CREAT, 0o600) for i in range(seats)]
 
     @contextmanager
@@ -45,7 +45,7 @@ class Seat:
 
         if self._works:
             busy = [i for i, file in enumerate(self._files) if i == self._number or not _tries(file, os.F_TEST)]
-            part, spare = divmod(self._cores, len(busy))
+            part, spare = divmod(self.cores, len(busy))
             if (threads := max(1, part + (busy.index(self._number) < spare))) != torch.get_num_threads():
                 torch.set_num_threads(threads)
 
@@ -72,6 +72,13 @@ def adjust_between(layers: Iterable[Any]) -> None:
 
     for layer in layers:
         layer.register_forward_hook(adjust)
+
+
+def teams(ranks: int) -> float:
+    """How many times the calling thread's present threads the trainer's ranks may have in all."""
+    import torch
+
+    return max(ranks, seat.cores / torch.get_num_threads()) if (seat := _own_seat()) else ranks
 
 
 @cache

@@ -95,5 +95,9 @@ def test_the_threads_follow_the_work_within_a_forward_and_a_backward_pass(seated
     assert seen == [7, 3, 7, 3]
 
 
+def test_the_trainers_peak_counts_every_core_that_it_may_get(seated):
+    assert cores.teams(2) == CORES  # It measures one thread's rate here.
+
+
 def test_a_process_with_no_seat_keeps_its_threads():
-    assert threads() == 1
+    assert threads() == 1 and cores.teams(2) == 2

@@ -18,7 +18,7 @@ from typing import Any, NoReturn, TypeVar
 from mopd.base import secrecy
 from mopd.base.errors import MopdError, RunError
 from mopd.base.logs import silence_events
-from mopd.base.system import kill_family, usable_cores
+from mopd.base.system import collect_seldom, kill_family, usable_cores
 from mopd.launch.local.nursery import Nursery
 
 T = TypeVar("T")
@@ -59,6 +59,7 @@ def _serve(request: Path, reply: Path) -> NoReturn:
     threading.Thread(target=_exit_with_caller, args=[os.dup(0)], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # A reward function may print, and the caller's standard output may be data.
+    collect_seldom()
     silence_events()
     secrecy.guard_output()
     try:

@@ -25,6 +25,7 @@ import psutil
 # Importing these starts no thread that a service needs, and opens no connection.
 PRELOADED = (
     "mopd.engines.torch.backend",
+    "mopd.prepare.checks.check",  # The services use most of what it imports.
     "mopd.rpc.process",
     "transformers.modeling_utils",
     "transformers.modeling_layers",

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-import redis
 import torch
 
 from mopd.base.errors import InputError, blaming
@@ -16,7 +15,6 @@ from mopd.prepare.memory.demand import REDIS_BASE_MIB, REDIS_COPIES, Demand
 from mopd.prepare.memory.estimate import GIB, Planner, host_bytes
 from mopd.prepare.memory.fitting import advise
 from mopd.prepare.topology import Topology
-from mopd.rpc.clients.redis import connect_redis
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,10 @@ def check_machine(topology: Topology, redis_url: str | None) -> list[str]:
         if role.engine:
             backend_of(role.engine).check_machine(role.key)
     if redis_url and topology.has_rollout:
+        import redis  # Few runs on one machine use it, and it is slow to import.
+
+        from mopd.rpc.clients.redis import connect_redis
+
         try:
             connect_redis(redis_url).ping()
         except (ValueError, redis.RedisError) as error:

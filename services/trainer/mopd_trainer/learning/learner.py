@@ -76,7 +76,7 @@ class Learner:
         self._heads = {p.is_warmup: Head(p, student, temperature, training.micro_batch_tokens) for p in phases}
         self._costs = flops.Costs.of(student.model.architecture)
         self._flops = 0.0  # of this update's passes, on all ranks
-        self._peak = self._ranks.count * flops.peak_rate(self._ranks.device, student.compute)
+        self._peak = cores.teams(self._ranks.count) * flops.peak_rate(self._ranks.device, student.compute)
         self._domains = list(shares)
         self.optimizer = make_optimizer(training, student.parameters)
         self._size = 0.0  # the norm of the weights after the last update
