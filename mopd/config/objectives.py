@@ -38,6 +38,8 @@ class Needs:
     """The number of top-k tokens. They are collected only for `ranked_by`, or for the `gap` domain weights."""
     sampler_top_k_logprobs: bool = True
     """The loss reads the sampler's log-probabilities of its top-k tokens. Otherwise they are not sent."""
+    entropy: bool = False
+    """The loss reads the student's entropy, and so its whole distribution."""
     normalised: bool = False
     """The loss reads the teacher's top-k probabilities as a distribution, so extrapolation renormalises them."""
 
@@ -218,7 +220,13 @@ class GrpoConfig(ClipConfig, SampledConfig):
     @property
     def needs(self) -> Needs:
         reference = self.reference if self.kl_coeff else None
-        return replace(super().needs, rewards=True, scale_by_std=self.scale_by_std, reference=reference)
+        return replace(
+            super().needs,
+            rewards=True,
+            scale_by_std=self.scale_by_std,
+            reference=reference,
+            entropy=bool(self.entropy_coeff),
+        )
 
 
 class PpoConfig(SampledConfig):
@@ -243,7 +251,7 @@ class PpoConfig(SampledConfig):
 
     @property
     def needs(self) -> Needs:
-        return replace(super().needs, rewards=True, value_head=self, max_grad_norm=self.max_grad_norm)
+        return replace(super().needs, rewards=True, value_head=self, entropy=True, max_grad_norm=self.max_grad_norm)
 
 
 class SftConfig(LossConfig):

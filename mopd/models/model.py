@@ -19,9 +19,9 @@ from mopd.models import cores, devices, fast_paths, longrope
 from mopd.models.architecture import Architecture
 from mopd.models.batch import Answered, Batch, Pair
 from mopd.models.batching import micro_batches
-from mopd.models.kernels import compiled, experts, linear, varlen
+from mopd.models.kernels import compiled, experts, linear, norms, tiles, varlen
 from mopd.models.mixtures.routers import Routers
-from mopd.models.packed import boundaries, leaks, packing
+from mopd.models.packed import attention_check, boundaries, leaks, packing
 from mopd.models.packed.hooks import Hooks
 from mopd.models.packed.lockstep import ALONE, Lockstep
 from mopd.samples.prompt import Prompt
@@ -76,6 +76,9 @@ class CausalModel:
         if self.device.type == "cuda":
             # cuDNN builds a plan for each new shape of attention, and here nearly every pass has a new one.
             torch.backends.cuda.enable_cudnn_sdp(False)
+        self.suits_cpu = linear.suits(getattr(self.architecture.text, "hidden_size", 0), self.device)
+        if self.suits_cpu:
+            norms.accelerate(module)
         linear.accelerate(module)
         experts.accelerate(module)
         # `logits` takes [N, H] to [N, the head's width], in the type of the arithmetic.
@@ -86,7 +89,7 @@ class CausalModel:
         self.takes_left_padding = "position_ids" in accepts and "attention_mask" in accepts
         self.takes_left_padding &= self.architecture.family not in SEES_PADDING
         self.takes_batches = True
-        self.packs = self._varlen = self._bounds = False
+        self.packs = self._varlen = self._tiles = self._bounds = False
         self._compiles: str | None = None
         # A small batch for comparing fast paths: prompts that begin alike, and responses of several lengths.
         ids = np.random.default_rng(0).choice(np.flatnonzero(known), 24).astype(np.int32)
@@ -101,7 +104,7 @@ class CausalModel:
 
     @torch.no_grad()
     def tune(self, tokens: int, trains: bool = False) -> None:
-        """Enables each GPU fast path that passes its check on a packed model. Call it in the model's usual mode.
+        """Enables each further fast path that passes its check on a packed model. Call it in the model's usual mode.
 
         `tokens` is the usual size of a scoring or training pass, for which the layers are compiled. 0 skips compiling.
         """
@@ -111,10 +114,17 @@ class CausalModel:
             return
         dtype = fast_paths.arithmetic(self.module.dtype, self.device)
         compiled.prepare(self.architecture.layers)
-        if not varlen.suits(dtype, self.device) or not varlen.serves(self._hooks.designs):
+        designs = self._hooks.designs
+
+        @torch.inference_mode(False)
+        def proves(name: str, make: Callable[[packing.Pack], Any]) -> bool:
+            return attention_check.proves(name, make, designs, packing.Pack(_read(self.trial), self.device), dtype)
+
+        if not varlen.suits(dtype, self.device) or not varlen.serves(designs):
+            if self.suits_cpu and tiles.serves(designs):
+                self._tiles = proves(tiles.NAME, partial(tiles.Attention, size=4))
             return
-        with torch.inference_mode(False):
-            self._varlen = varlen.proves(self._hooks.designs, packing.Pack(_read(self.trial), self.device), dtype)
+        self._varlen = proves(varlen.NAME, varlen.Attention)
         if tokens and fast_paths.wanted(compiled.NAME, self.device):
             # The compiler tunes its kernels for the first sizes that it sees.
             ids = np.concatenate([sample.response for sample in self.trial])
@@ -137,6 +147,8 @@ class CausalModel:
 
     def attention(self, pack: packing.Pack) -> Callable[..., Tensor]:
         """What the layers call for attention within a pack."""
+        if self._tiles and tiles.fits(pack):
+            return tiles.Attention(pack)
         return varlen.Attention(pack) if self._varlen else pack.attend
 
     def forward(self, batch: Batch, cache: Any = None, use_cache: bool = False) -> tuple[Tensor, Any]:
@@ -207,16 +219,18 @@ class CausalModel:
 
     def normalise(self, logits: Tensor, temperature: float | Tensor = 1.0) -> Tensor:
         """Logits to float32 log-probabilities [N, vocabulary]."""
+        return self.tempered(logits, temperature).log_softmax(-1)
+
+    def tempered(self, logits: Tensor, temperature: float | Tensor = 1.0) -> Tensor:
+        """Float32 logits [N, vocabulary] at this temperature. They may be the tensor that was given."""
         logits = (logits if logits.shape[-1] == self.vocabulary else logits[:, : self.vocabulary]).float()
         if isinstance(temperature, Tensor) or temperature != 1:
             logits = logits / temperature
-        if self._gaps is not None:
-            logits = logits.masked_fill(self._gaps, IMPOSSIBLE)
-        return logits.log_softmax(-1)
+        return logits if self._gaps is None else logits.masked_fill(self._gaps, IMPOSSIBLE)
 
-    def chunks(self, positions: int) -> Iterator[slice]:
-        """Runs of positions whose logits fit in memory together."""
-        size = max(1, CHUNK_LOGITS[self.device.type] // self.vocabulary)
+    def chunks(self, positions: int, room: int = 1) -> Iterator[slice]:
+        """Runs of positions whose logits fit in memory together. A caller that makes few copies has more `room`."""
+        size = max(1, room * CHUNK_LOGITS[self.device.type] // self.vocabulary)
         return (slice(start, start + size) for start in range(0, positions, size))
 
     @torch.no_grad()

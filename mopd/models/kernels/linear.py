@@ -1,12 +1,13 @@
-"""Float32 matrix products on an x86 CPU, through oneDNN.
+"""Matrix products of float32 weights on an x86 CPU, through oneDNN.
 
 torch sends them to MKL, which uses AVX-512 only on Intel's processors and is slow on a few rows. oneDNN comes with
-torch too, and is about twice as fast on both counts.
+torch too, and is about twice as fast on both counts. In bf16, autocast would round a weight again in each pass and each
+chunk of the head, and widen a whole gradient each time.
 """
 
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -31,13 +32,34 @@ for _capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_capacity, "128")
 
 
+def suits(width: int, device: torch.device) -> bool:
+    """Whether a model of this width gains from the fast paths that are made for a CPU."""
+    return USABLE and device.type == "cpu" and width**2 >= SMALLEST_WEIGHT
+
+
 def accelerate(module: nn.Module) -> None:
     """Changes only how a model's large linear layers multiply. Their parameters and names stay as they are."""
     plain = (part for part in module.modules() if type(part) is nn.Linear and part.weight.is_cpu)
     large = [part for part in plain if part.weight.numel() >= SMALLEST_WEIGHT]
-    if USABLE and large and fast_paths.proves(NAME, _trial(_Product.apply), _trial(linear), torch.float32):
+    ours = _trial(lambda rows, weight: _Product.apply(rows, weight, weight))
+    if USABLE and large and fast_paths.proves(NAME, ours, _trial(linear), torch.float32):
         for part in large:
             part.__class__ = _Linear
+
+
+@contextmanager
+def rounded_once(module: nn.Module) -> Iterator[None]:
+    """Within the block, autocast's products use one bf16 copy of each weight, so the weights must not change."""
+    layers = [part for part in module.modules() if isinstance(part, _Linear) and part.weight.dtype == torch.float32]
+    for part in layers:
+        weight = part.weight.detach()
+        part.rounded = weight.bfloat16() if part.rounded is None else part.rounded.copy_(weight)
+        part.is_rounded = True
+    try:
+        yield
+    finally:
+        for part in layers:  # The copy's memory is kept, since new pages cost more than the rounding does.
+            part.is_rounded = False
 
 
 @torch.no_grad()
@@ -66,47 +88,60 @@ def narrow(module: nn.Module, results: fast_paths.Results) -> None:
 
 
 def multiply(left: Tensor, right: Tensor) -> Tensor:
-    """[M, K] and [N, K] to [M, N], in float32 on a CPU."""
+    """[M, K] and [N, K] to [M, N], on a CPU."""
+    if left.dtype != torch.float32:  # torch gives these to oneDNN itself, on the processors where that works.
+        return left @ right.t()
     product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
     return product
 
 
 class _Linear(nn.Linear):
+    rounded: Tensor | None = None
+    is_rounded = False
+
     def forward(self, inputs: Tensor) -> Tensor:
-        if inputs.dtype != torch.float32 or not inputs.is_cpu or not inputs.numel() or torch.is_autocast_enabled("cpu"):
+        operand: Tensor = self.weight
+        if torch.compiler.is_compiling() and operand.dtype == torch.float32:  # It chooses its own products.
             return super().forward(inputs)
-        if torch.compiler.is_compiling() and self.weight.dtype == inputs.dtype:  # It chooses its own products.
+        if not inputs.is_cpu or not inputs.numel():
             return super().forward(inputs)
-        product = _Product.apply if torch.is_grad_enabled() else _product
-        outputs = product(inputs.reshape(-1, self.in_features), self.weight).unflatten(0, inputs.shape[:-1])
-        return outputs if self.bias is None else outputs + self.bias
+        if torch.is_autocast_enabled("cpu") and self.is_rounded and self.rounded is not None:
+            inputs, operand = inputs.bfloat16(), self.rounded
+        elif torch.is_autocast_enabled("cpu") or inputs.dtype != torch.float32:
+            return super().forward(inputs)
+        rows = inputs.reshape(-1, self.in_features)
+        outputs = _Product.apply(rows, self.weight, operand) if torch.is_grad_enabled() else _product(rows, operand)
+        outputs = outputs.unflatten(0, inputs.shape[:-1])
+        return outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)
 
 
 class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, rows: Tensor, weight: Tensor) -> Tensor:
-        context.save_for_backward(rows if weight.requires_grad else None)
-        context.weight = weight
-        return _product(rows, weight)
+    """`operand` is the weight, in the type of the arithmetic."""
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    def forward(context: Any, rows: Tensor, weight: Tensor, operand: Tensor) -> Tensor:
+        context.save_for_backward(rows if weight.requires_grad else None)
+        context.weight, context.operand = weight, operand
+        return _product(rows, operand)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         (rows,), weight, gradient = context.saved_tensors, context.weight, gradient.contiguous()
-        of_rows = multiply(gradient, weight.t()) if context.needs_input_grad[0] else None
+        of_rows = multiply(gradient, context.operand.t()) if context.needs_input_grad[0] else None
         if rows is None or weight.grad is None:
-            return of_rows, None if rows is None else multiply(gradient.t(), rows.t())
+            return of_rows, None if rows is None else multiply(gradient.t(), rows.t()), None
         # Added in place, so that no chunk of the head makes a second gradient of the head's size.
         size = _block_rows(weight)
         for total, part in zip(weight.grad.split(size), gradient.split(size, dim=1), strict=True):
             total += multiply(part.t(), rows.t())
-        return of_rows, None
+        return of_rows, None, None
 
 
 def _product(rows: Tensor, weight: Tensor) -> Tensor:
     if weight.dtype != rows.dtype:
         parts = [_product(rows, block.float()) for block in weight.split(_block_rows(weight))]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-    if len(rows) <= FEW_ROWS:
+    if len(rows) <= FEW_ROWS and rows.dtype == torch.float32:
         return multiply(weight, rows.contiguous()).t().contiguous()
     return multiply(rows, weight)
 

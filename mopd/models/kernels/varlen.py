@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad
 
-from mopd.models import fast_paths
 from mopd.models.packed.attention import Options
 from mopd.models.packed.packing import Pack
 from mopd.models.packed.probe import Design
@@ -64,25 +63,3 @@ class Attention:
 def serves(designs: Collection[Design]) -> bool:
     """Whether the kernel has all that these layers ask for."""
     return not any(design.alters_scores or design.chunk for design in designs)
-
-
-@torch.enable_grad()
-def proves(designs: Collection[Design], pack: Pack, dtype: torch.dtype) -> bool:
-    """Compares its output and gradients with `Pack.attend`'s, for each design, with a window that the pack exceeds."""
-    random = torch.Generator().manual_seed(0)
-
-    def drawn(heads: int, width: int) -> Tensor:
-        return torch.randn(1, heads, pack.ids.shape[1], width, generator=random).to(pack.device, dtype).requires_grad_()
-
-    cases = [
-        (drawn(d.heads, d.width), drawn(d.key_heads, d.width), drawn(d.key_heads, d.value_width), d) for d in designs
-    ]
-
-    def results(attend: Any) -> list[Tensor]:
-        found = []
-        for *states, design in cases:
-            output = attend(None, *states, Options(design.width**-0.5, design.window and 3))
-            found += [output, *torch.autograd.grad(output.square().sum(), states)]
-        return found
-
-    return fast_paths.proves(NAME, lambda: results(Attention(pack)), lambda: results(pack.attend), dtype)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,18 +13,20 @@ from mopd.models.kernels import compiled
 from mopd.samples.sample import Outline
 from mopd.scorers import alignment, extrapolation
 from mopd.scorers.collected import Collected
+from mopd_trainer.learning import shortlist
 from mopd_trainer.learning.student import Student
 from mopd_trainer.objectives import loss_of, task_reward
 from mopd_trainer.objectives.tokens import Tokens, entropy
 
 NAME = "fused_loss"
+TRIAL_ROWS = 4
 
 Figures = Callable[[Tensor, Tokens], dict[str, Tensor]]
 
 
 class Head:
     def __init__(self, phase: Phase, student: Student, temperature: float, micro_batch_tokens: int) -> None:
-        self.phase, self._student, self._micro_batch_tokens = phase, student, micro_batch_tokens
+        self.phase, self._student = phase, student
         # These are read once, here, so that the compiler does not have to trace the phase's properties.
         self._objective, self._needs, self._is_scored = phase.objective, phase.needs, bool(phase.teaching.routes)
         self._loss = loss_of(phase.objective)
@@ -32,13 +35,21 @@ class Head:
         self._collected = Collected(phase) if phase.objective.is_own else None
         self.batch: Sequence[Outline] = ()  # the whole update's, which may have signals that a chunk lacks
         self._figures: Figures = self._plain_figures
-        self._is_fused = False
+        self._is_fused, self.room = False, 1
         # A user's own loss is not compiled: it may do anything, and may refuse the trial's made-up tokens.
         if fast_paths.wanted(NAME, student.model.device) and not self._needs.user_loss:
             # Fused, the softmax, the loss and the entropy read the logits, and store no float32 copy of them.
             fused = compiled.Program(NAME, self._plain_figures)
-            if fast_paths.proves(NAME, lambda: self._trial(fused), lambda: self._trial(self._figures), student.compute):
+            # The compiler tunes its kernels for the first sizes that it sees.
+            rows = min(next(student.model.chunks(1)).stop, micro_batch_tokens)
+            fast, plain = (partial(self._trial, each, rows) for each in (fused, self._figures))
+            if fast_paths.proves(NAME, fast, plain, student.compute):
                 self._figures, self._is_fused = fused, True
+        elif student.model.suits_cpu and not phase.objective.is_own and shortlist.serves(phase.needs):
+            fast, plain = (partial(self._trial, each, TRIAL_ROWS) for each in (self._short_figures, self._figures))
+            if fast_paths.proves(shortlist.NAME, fast, plain, student.compute):
+                # Larger chunks add to the head's gradient less often.
+                self._figures, self.room = self._short_figures, 8 // student.compute.itemsize
 
     def chosen(self, states: Tensor, tokens: Tokens) -> Tensor:
         """The log-probability of each of the tokens [T]."""
@@ -72,6 +83,13 @@ class Head:
         logprobs = self._normalise(logits)
         if self._stops:
             tokens = replace(tokens, ids=tokens.ids.masked_fill(stops.is_stop(tokens.ids, self._stops), self._stops[0]))
+        return self._figures_of(logprobs, tokens, collected)
+
+    def _short_figures(self, logits: Tensor, tokens: Tokens) -> dict[str, Tensor]:
+        short = shortlist.shortlist(logits, tokens, self._stops, self._temperature, self._student.model.tempered)
+        return self._figures_of(short.logprobs, short.tokens) | {"entropy": short.entropy}
+
+    def _figures_of(self, logprobs: Tensor, tokens: Tokens, collected: Collected | None = None) -> dict[str, Tensor]:
         own = self._loss(self._objective, logprobs, collected.only(tokens, self.batch) if collected else tokens)
         losses, figures = task_reward.mixed(self._needs, logprobs, tokens, own)
         logprobs = logprobs.detach()
@@ -85,12 +103,10 @@ class Head:
         return {**{name: values.detach() for name, values in figures.items()}, "loss": losses}
 
     @torch.enable_grad()
-    def _trial(self, figures_of: Figures) -> list[Tensor]:
+    def _trial(self, figures_of: Figures, rows: int) -> list[Tensor]:
         """The figures and the gradient for a chunk of tokens, whose sampler and teacher are close to the student."""
         model, random = self._student.model, torch.Generator().manual_seed(0)
         width = self._student.module.get_output_embeddings().weight.shape[0]
-        # The compiler tunes its kernels for the first sizes that it sees.
-        rows = min(next(model.chunks(1)).stop, self._micro_batch_tokens)
         logits = 3 * torch.randn(rows, width, generator=random).to(model.device, self._student.compute)
         scores, ids = self._normalise(logits).topk(min(model.vocabulary, 5))
         sampler, teacher = scores - 0.1 * torch.rand(2, *scores.shape, generator=random).to(model.device)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mopd.base.errors import Interrupted, RunError
 from mopd.base.order import derive_seed
-from mopd.base.system import reusing_memory
+from mopd.base.system import reusing_memory, usable_cores
 from mopd.config import TrainingConfig
 from mopd.config.phase import Phase
 from mopd.models import batching, cores, flops
@@ -26,7 +26,7 @@ from mopd.samples.sample import Outline, Outlines
 from mopd_trainer.learning import critic
 from mopd_trainer.learning.collate import collate, per_token
 from mopd_trainer.learning.head import Head
-from mopd_trainer.learning.optimizer import make_optimizer
+from mopd_trainer.learning.optimizer import make_optimizer, step_scaled
 from mopd_trainer.learning.routing import for_a_pass
 from mopd_trainer.learning.schedule import learning_rate
 from mopd_trainer.learning.sharding import local
@@ -38,6 +38,9 @@ from mopd_trainer.objectives.tokens import Tokens
 # every domain. It returns what to differentiate, if anything.
 Pass = Callable[[list[Weighted], Tokens, Tensor, dict[str, Tensor]], Tensor | None]
 OF_OWN_SAMPLES = ("reverse_kl", "logprob_mismatch")  # These figures mean nothing on a teacher's answers.
+
+# On a CPU, a larger pass takes more memory and is no faster.
+PASS_TOKENS_PER_CORE = 512
 
 
 class DivergedError(RunError):
@@ -77,7 +80,9 @@ class Learner:
         self._costs = flops.Costs.of(student.model.architecture)
         self._flops = 0.0  # of this update's passes, on all ranks
         self._peak = cores.teams(self._ranks.count) * flops.peak_rate(self._ranks.device, student.compute)
-        self._domains = list(shares)
+        self._domains, self._pass_tokens = list(shares), training.micro_batch_tokens
+        if student.model.suits_cpu and self._ranks.count == 1 and "micro_batch_tokens" not in training.model_fields_set:
+            self._pass_tokens = min(self._pass_tokens, PASS_TOKENS_PER_CORE * max(2, usable_cores()))
         self.optimizer = make_optimizer(training, student.parameters)
         self._size = 0.0  # the norm of the weights after the last update
         self.before_change: Callable[[], object] = lambda: None  # called before an update first changes the weights
@@ -157,12 +162,10 @@ class Learner:
             gradients = [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
             norm = self._norm(gradients)
             if samples and math.isfinite(norm):
-                if norm > limit:
-                    torch._foreach_mul_(gradients, limit / norm)
                 self.optimizer.param_groups[0]["lr"] = rate
                 if may_stop:
                     self.before_change()
-                self.optimizer.step()
+                step_scaled(self.optimizer, gradients, min(1.0, limit / norm) if norm else 1.0)
         finally:
             self.optimizer.zero_grad(set_to_none=False)
         return norm, totals
@@ -196,15 +199,16 @@ class Learner:
         self._flops += forward_flops * (1 if not torch.is_grad_enabled() else 2 if self.student.adapter else 3)
         zeros = partial(torch.zeros, len(self._domains), device=self._ranks.device)
         sums: dict[str, Tensor] = defaultdict(zeros)
-        for number, (batch, following) in enumerate(pairwise([*batches, []]), 1):
-            if any(self._ranks.gather(may_stop and self._stop.is_set())):
-                raise Interrupted("stopped by a signal")
-            self.student.before_pass(is_last=number == len(batches))
-            read_ahead(item.sample for item in following)
-            # The ranks gather each layer together, so one with nothing left makes a pass of no weight.
-            own = batch or [replace(min(samples, key=_length), token_weight=0.0)]
-            self._pass(own, work, sums if batch else defaultdict(zeros))
-            self.student.routing.finish(counts=bool(batch))
+        with self.student.unchanging():
+            for number, (batch, following) in enumerate(pairwise([*batches, []]), 1):
+                if any(self._ranks.gather(may_stop and self._stop.is_set())):
+                    raise Interrupted("stopped by a signal")
+                self.student.before_pass(is_last=number == len(batches))
+                read_ahead(item.sample for item in following)
+                # The ranks gather each layer together, so one with nothing left makes a pass of no weight.
+                own = batch or [replace(min(samples, key=_length), token_weight=0.0)]
+                self._pass(own, work, sums if batch else defaultdict(zeros))
+                self.student.routing.finish(counts=bool(batch))
         figures = {name: zip(self._domains, values.tolist(), strict=True) for name, values in sums.items()}
         return self._ranks.add(
             {f"{name}/{domain}": value for name, pairs in figures.items() for domain, value in pairs}
@@ -219,7 +223,7 @@ class Learner:
     def _plan(self, samples: list[Weighted]) -> tuple[list[list[Weighted]], float]:
         """This rank's micro-batches, padded to the most that any rank has, and all ranks' forward operations."""
         shares = self._divide(samples)
-        share, budget = shares[self._mesh.data_rank], self._training.micro_batch_tokens * self._mesh.sequence_ranks
+        share, budget = shares[self._mesh.data_rank], self._pass_tokens * self._mesh.sequence_ranks
         own = self.student.model.micro_batches(share, _tokens, budget)
         if len(shares) > 1 and self.student.model.packs:  # Unless shared prefixes save more, fill every pass.
             own = min(own, batching.filled(share, _length, budget), key=len)
@@ -251,7 +255,7 @@ class Learner:
             tokens = replace(tokens, reward_weight=per_token(batch, of_rewards, device))
         # The head goes forward and backward a chunk at a time, so a long sample's logits never exist at once.
         gradient = torch.zeros_like(states)
-        for chunk in self.student.chunks(len(states)):
+        for chunk in self.student.chunks(len(states), head.room):
             gradient[chunk], figures = head.backward(states[chunk], tokens[chunk], weights[chunk])
             for name, values in figures.items():
                 sums[name].index_add_(0, domains[chunk], values)

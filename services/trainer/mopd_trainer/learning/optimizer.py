@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim.adamw import adamw
 
@@ -23,6 +24,19 @@ def make_optimizer(training: TrainingConfig, parameters: list[torch.nn.Parameter
     )
     kind = HostAdamW if training.offload_optimizer else torch.optim.AdamW
     return kind(parameters, training.learning_rate, training.betas, weight_decay=training.weight_decay, fused=fused)
+
+
+def step_scaled(optimizer: torch.optim.Optimizer, gradients: list[Tensor], factor: float) -> None:
+    """A step with this rank's `gradients` times `factor`. A fused step scales them as it reads them."""
+    if factor == 1:
+        optimizer.step()
+    elif type(optimizer) is torch.optim.AdamW and optimizer.defaults["fused"] and not dist.is_initialized():
+        vars(optimizer)["grad_scale"] = torch.tensor(1 / factor, device=gradients[0].device)  # as GradScaler does
+        optimizer.step()
+        del vars(optimizer)["grad_scale"]
+    else:
+        torch._foreach_mul_(gradients, factor)
+        optimizer.step()
 
 
 def _trial(device: torch.device, fused: bool) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """The student as the trainer holds it: fp32 master weights or a LoRA adapter, sharded if there are several ranks."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -18,6 +18,7 @@ from mopd.base.system import release_memory
 from mopd.config import Needs, RolloutConfig, StudentConfig, TrainingConfig
 from mopd.models import lora, token_rows
 from mopd.models.architecture import Architecture, blocks
+from mopd.models.kernels import linear
 from mopd.models.mixtures.replay_checks import check_replay, made_up_routes, own_routes_fault, refusal
 from mopd.models.model import CausalModel, limit_memory
 from mopd.models.packed.lockstep import Lockstep
@@ -133,6 +134,11 @@ class Student:
     def precision(self) -> torch.autocast:
         return torch.autocast(self._ranks.device.type, torch.bfloat16, enabled=self.compute == torch.bfloat16)
 
+    def unchanging(self) -> AbstractContextManager[None]:
+        """A block of passes between which the weights do not change. FSDP rounds them itself, as it gathers them."""
+        rounds = self.compute == torch.bfloat16 and self._ranks.count == 1
+        return linear.rounded_once(self.module) if rounds else nullcontext()
+
     def response_states(self, samples: Sequence[Outline]) -> Tensor:
         """The routers keep these samples' routes until `Routing.finish`, as a backward pass may run layers again."""
         read = list(map(for_a_pass, samples))
@@ -141,9 +147,10 @@ class Student:
         with self.precision():
             return self._split.states(self.model, batch) if self._split else self.model.states(batch)
 
-    def chunks(self, positions: int) -> Iterator[slice]:
+    def chunks(self, positions: int, room: int = 1) -> Iterator[slice]:
         """The runs of a pass's positions for which this rank computes the head."""
-        return self._split.own(self.model.chunks, positions) if self._split else self.model.chunks(positions)
+        chunks = partial(self.model.chunks, room=room)
+        return self._split.own(chunks, positions) if self._split else chunks(positions)
 
     def before_pass(self, is_last: bool) -> None:
         """The model's copies exchange gradients only in a step's last pass, since they may be on different nodes."""
