@@ -14,8 +14,8 @@ from mopd.config.teaching import Contact
 from mopd.data import rows_by_domain
 from mopd.engines import Served, create_engine
 from mopd.prepare.topology import Topology
+from mopd.rpc.causes import first_cause
 from mopd.rpc.clients.teacher import TeacherClient
-from mopd.rpc.process import first_cause
 from mopd.rpc.serving import Host, Ports
 from mopd.samples.encoding import pack_group, unpack_group
 from mopd.scorers import Scorers

@@ -18,14 +18,18 @@ from mopd.cli.models import evaluate, export, generate, merge
 from mopd.cli.results import campaign, compare, report, verify_run
 from mopd.cli.training import check, doctor, run
 
+# Unless a group's own `--help` has a value, typer imports pydantic to check it, which doubles the time of a command's.
+GROUP = {"default_map": {"help": False}}
+
 app = typer.Typer(
     help="Merge specialist language models into one student by multi-teacher on-policy distillation.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings=GROUP,
 )
-data = typer.Typer(help="Write or verify the data of the built-in tasks.", no_args_is_help=True)
+data = typer.Typer(help="Write or verify the data of the built-in tasks.", no_args_is_help=True, context_settings=GROUP)
 app.add_typer(data, name="data")
 
 # `--help` lists the commands in this order.

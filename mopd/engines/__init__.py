@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from mopd.config import TeacherEngineConfig, TimeoutsConfig
 from mopd.engines.backend import Backend, backend_of, in_process, load_in_process
 from mopd.engines.base import Engine, Generation, OtherModelError, Query, Request, Served
-from mopd.rpc.process import first_cause
+from mopd.rpc.causes import first_cause
 
 __all__ = [
     "Backend",

@@ -31,6 +31,7 @@ from mopd.evaluation.asking import Ask, Asking, evaluate
 from mopd.evaluation.kept_answers import claim_parts
 from mopd.evaluation.lengths import Room
 from mopd.evaluation.loading import KnownModels
+from mopd.rpc.channels import together
 from mopd.rpc.clients.teacher import TeacherClient
 from mopd.runs.dividing import divide_rows
 from mopd.runs.manifest import data_digests, meaning
@@ -40,8 +41,10 @@ from mopd.runs.stored_models import source_and_adapter
 from mopd.text.tokenizer import Tokenizer
 from mopd.v1.generation_pb2 import Answer
 
-# The answers that are generated together, and that an interruption may lose.
+# The answers that are saved together.
 PART_ANSWERS = 1024
+# While one part waits for its longest answers, the next fills the engine's batch. An interruption loses these parts.
+PARTS_AT_ONCE = 2
 WRITTEN = "written"
 
 
@@ -89,18 +92,26 @@ def generate(config: RunConfig, job: Job, out: Path) -> dict[str, Counter[str]]:
         teachers = sorted({part.teacher for part in parts} - {""})
         compared = _settings(config, job, [known.served_teacher(job.model)] if job.model else teachers)
         claim_parts(scratch, compared, _models(known, job, teachers), config.named_code, config.on_change)
-        with progress_bar("prompts", sum(len(part.places) for part in parts)) as advance:
+        unsaved = [part for part in parts if not part.path.exists()]
+        total, prompts_left = (sum(len(part.places) for part in some) for some in (parts, unsaved))
+        with progress_bar("prompts", total) as advance:
 
-            async def answer(teacher: str, left: list[Part]) -> None:
+            async def answer_each(left: Iterator[Part], ask: Ask, room: Room | None) -> None:
+                nonlocal prompts_left
+                for part in left:
+                    await _answer(ask, job, part, room)
+                    prompts_left -= len(part.places)
+                    advance(total - prompts_left, "")
+
+            async def answer(teacher: str) -> None:
+                left = (part for part in unsaved if part.teacher == teacher)
                 async with _model(config, known, job.model, teacher) as (ask, tokenizer):
-                    room = Room(tokenizer, tokenizer, config.sampling.context)
-                    for part in left:
-                        await _answer(ask, job, part, room if config.sampling.overlong == "drop" else None)
-                        advance(sum(len(done.places) for done in parts if done.path.exists()), "")
+                    drops = config.sampling.overlong == "drop"
+                    room = Room(tokenizer, tokenizer, config.sampling.context) if drops else None
+                    await together(answer_each(left, ask, room) for _ in range(PARTS_AT_ONCE))
 
-            for teacher in dict.fromkeys(part.teacher for part in parts):
-                if left := [part for part in parts if part.teacher == teacher and not part.path.exists()]:
-                    asyncio.run(answer(teacher, left))
+            for teacher in dict.fromkeys(part.teacher for part in unsaved):
+                asyncio.run(answer(teacher))
         counts = _join(parts, scratch / out.name)
         if not any(count[WRITTEN] for count in counts.values()):
             shutil.rmtree(scratch)

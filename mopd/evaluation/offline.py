@@ -11,32 +11,26 @@ import torch
 from mopd.base.errors import InputError
 from mopd.base.run_folder import RunFolder
 from mopd.base.terminal import progress_bar
-from mopd.config import ModelConfig, RunConfig, SamplingConfig, TeacherEngineConfig
+from mopd.config import ModelConfig, RunConfig, TeacherEngineConfig
 from mopd.config.episode_rules import EpisodeRules
 from mopd.config.resolved import ResolvedConfig
-from mopd.config.teaching import Teaching
 from mopd.data.marks import Marks
-from mopd.engines import Engine, Query, Served, backend_of, create_engine, load_in_process, running
+from mopd.engines import Engine, Query, Served, backend_of, create_engine, running
 from mopd.episodes.answering import Answerer
 from mopd.episodes.referee import try_task
 from mopd.episodes.replies import held_out_replies, mean_loss
 from mopd.evaluation.asking import Evaluation, evaluate
+from mopd.evaluation.exact_kl import reverse_kls, teacher_tokenizer
 from mopd.evaluation.held_out import HeldOut, Split, held_out_sets
 from mopd.evaluation.loading import KnownModels
-from mopd.models import stops
-from mopd.models.batch import Pair
 from mopd.models.model import CausalModel
 from mopd.rpc.channels import together
 from mopd.runs.dividing import divide_rows, scored_rows
 from mopd.runs.lineage import Lineage
 from mopd.runs.plan import plan_run
 from mopd.runs.served_models import check_served_model
-from mopd.runs.stored_models import described_teachers, source_and_adapter, whole_model
-from mopd.samples.prompt import make_prompt
-from mopd.samples.sample import INT, Sample
-from mopd.samples.wire import unpack
+from mopd.samples.sample import Sample
 from mopd.tasks import TASKS
-from mopd.text.compatibility import compare_tokens, reads_own_template
 from mopd.text.tokenizer import Tokenizer
 from mopd.v1.generation_pb2 import Answer, Questions
 
@@ -111,7 +105,7 @@ def _answer(
         _check_rows(config.episode_rules, part, tokenizer, one_turn=kl)
     # A domain that is only evaluated may have no teacher.
     taught = [name for name in sets if name in teaching.routes or config.domains[name].train] or list(sets)
-    theirs = {name: _teacher_tokenizer(teaching, config.sampling, name, tokenizer) for name in taught if kl}
+    theirs = {name: teacher_tokenizer(teaching, config.sampling, name, tokenizer) for name in taught if kl}
     measured: dict[str, dict[str, float | None]] = {name: {} for name in sets}
     local = backend_of(settings).load(served)
 
@@ -128,8 +122,11 @@ def _answer(
             if engine.served_model:
                 check_served_model(RunFolder(config.output), teacher, engine.served_model)
             asking = partial(ask, Answerer(engine, tokenizer, config.episode_rules, config.training.max_lag))
-            graded = {name: await evaluate(asking, part.asking, part.rows) for name, part in sets.items()}
-            sampled = {name: await evaluate(asking, sets[name].asking.sampled(), sets[name].rows) for name in theirs}
+            jobs = [(part.asking, part.rows) for part in sets.values()]
+            jobs += [(sets[name].asking.sampled(), sets[name].rows) for name in theirs]
+            # All at once, so that the engine's batch runs empty only at the end.
+            found = await together(evaluate(asking, *job) for job in jobs)
+            graded, sampled = dict(zip(sets, found, strict=False)), dict(zip(theirs, found[len(sets) :], strict=True))
             for name, part in sets.items() if loss else ():
                 context = min(engine.context, config.sampling.context or engine.context)
                 replies = held_out_replies(tokenizer, name, part.rows, context)
@@ -144,9 +141,12 @@ def _answer(
     total = sum(len(part.rows) * (part.asking.settings.samples + (name in theirs)) for name, part in sets.items())
     with progress_bar("answers", total, True) as advance:
         graded, sampled = asyncio.run(ask_all())
-    for name, found in sampled.items():
+    for route in dict.fromkeys(teaching.routes[name] for name in sampled):
         assert local, "`kl` chooses the torch engine"
-        measured[name]["reverse_kl"] = _reverse_kl(teaching, sets[name], found, local.model, tokenizer, theirs[name])
+        own = {name: (sets[name], found) for name, found in sampled.items() if teaching.routes[name] == route}
+        budget = config.training.micro_batch_tokens
+        for name, nats in reverse_kls(teaching, route, own, local.model, tokenizer, theirs[min(own)], budget).items():
+            measured[name]["reverse_kl"] = nats
     return graded, measured
 
 
@@ -164,48 +164,6 @@ def _mean_loss(model: CausalModel, samples: list[Sample], budget: int) -> float:
 async def _scored_loss(engine: Engine, samples: list[Sample], adapter: str) -> float:
     queries = (Query(s.prompt, s.response, np.zeros((len(s.response), 0), np.int32), adapter=adapter) for s in samples)
     return mean_loss(samples, [logprobs for logprobs, *_ in await together(map(engine.score, queries))])
-
-
-def _reverse_kl(
-    teaching: Teaching, held_out: HeldOut, sampled: Evaluation, student: CausalModel, ours: Tokenizer, theirs: Tokenizer
-) -> float:
-    """The token mean of KL(student || teacher) over the whole vocabulary, at the positions of the sampled answers.
-
-    The teacher reads each prompt as it does in training.
-    """
-    name = teaching.routes[held_out.asking.domain]
-    source, adapter = source_and_adapter(teaching.teachers[name])
-    adapters = {"teacher": adapter} if adapter else {}
-    with whole_model(source.model, source.trust_remote_code) as folder:
-        served = Served(source.model_copy(update={"model": folder}), theirs, adapters=adapters)
-        engine = load_in_process(teaching.teachers[name].engine, served)
-    engine.select("".join(adapters))
-    reader = theirs if reads_own_template(teaching, name, ours.describe(), theirs.describe()) else ours
-    teacher, total = engine.model, 0.0
-    responses = [unpack(answer.tokens, INT) for answer in sampled.answers]
-    with torch.inference_mode():
-        for row, hinted, response in zip(held_out.rows, held_out.for_teacher().rows, responses, strict=True):
-            our_states = student.states(student.batch([Pair(make_prompt(row.prompt, ours), response)]))
-            their_states = teacher.states(teacher.batch([Pair(make_prompt(hinted.prompt, reader), response)]))
-            for chunk in student.chunks(len(response)):
-                p = student.logprobs(our_states[chunk])
-                q = teacher.logprobs(their_states[chunk].to(teacher.device))[:, : student.vocabulary].to(student.device)
-                p, q = stops.pooled(p, ours.stop_action), stops.pooled(q, ours.stop_action)
-                total += float((p.exp() * (p - q)).sum())
-    return total / sum(map(len, responses))
-
-
-def _teacher_tokenizer(teaching: Teaching, sampling: SamplingConfig, domain: str, student: Tokenizer) -> Tokenizer:
-    name = teaching.routes.get(domain)
-    if name is None or teaching.teachers[name].model is None:
-        raise InputError(f"--kl needs the weights of a teacher for the domain {domain}, and the config names none")
-    if teaching.teachers[name].vocabulary == "own":
-        raise InputError(f"--kl is the exact KL over one vocabulary, and teacher {name} has `vocabulary: own`")
-    if not teaching.teachers[name].has_weights:
-        raise InputError(f"--kl needs the teacher's weights, and those of teachers.{name} are at its server")
-    teacher = Tokenizer.for_teacher(described_teachers(teaching.routed)[name], sampling)
-    compare_tokens(name, student.describe(), teacher.describe())
-    return teacher
 
 
 def _check_rows(rules: EpisodeRules, held_out: HeldOut, tokenizer: Tokenizer, one_turn: bool) -> None:

@@ -1,4 +1,4 @@
-"""The words in which one service tells another why a prompt or an answer failed."""
+"""Why something failed, and the words in which one service tells another so."""
 
 from mopd.base.secrecy import redact
 
@@ -10,3 +10,8 @@ REWARD_FAILED, ENVIRONMENT_FAILED = TASK_FAILURES = ("reward_failed", "environme
 def sendable(error: object) -> str:
     """An error's text, short and with no secrets. It is cut last, since half a secret would not be recognised."""
     return redact(str(error)).encode(errors="replace").decode()[:CAUSE_CHARACTERS]
+
+
+def first_cause(error: Exception) -> Exception:
+    """The failure that brought down a task group."""
+    return first_cause(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error

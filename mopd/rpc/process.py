@@ -18,6 +18,7 @@ from mopd.base.run_folder import RunFolder, to_json
 from mopd.base.system import collect_seldom, kill_family
 from mopd.config import RunConfig
 from mopd.config.config_file import load_config
+from mopd.rpc.causes import first_cause
 from mopd.rpc.channels import PORTS
 from mopd.rpc.scrapes import show_room
 from mopd.rpc.serving import Ports
@@ -103,11 +104,6 @@ def run_until_signalled(service: Coroutine[Any, Any, None]) -> None:
         pass
     except ExceptionGroup as group:
         raise first_cause(group) from None
-
-
-def first_cause(error: Exception) -> Exception:
-    """The failure that brought down a task group."""
-    return first_cause(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error
 
 
 def _exit_with_stdin() -> None:

@@ -85,7 +85,30 @@ def test_an_interrupted_call_resumes_to_the_same_file_and_refuses_other_settings
     with pytest.raises(InputError, match="whose samples was different"):
         generate(config, Job(None, samples=3), out)
     generate(config, job, out)
-    assert (len(calls), out.read_text()) == (7, whole.read_text())
+    # Of the six parts, only the one that failed and the one that was under way beside it are asked again.
+    assert (len(calls), out.read_text()) == (8, whole.read_text())
+
+
+def test_the_next_part_is_answered_while_one_waits_and_the_rows_keep_their_order(tmp_path, brief, monkeypatch):
+    monkeypatch.setattr(generating, "PART_ANSWERS", 4)
+    real, calls, under_way, most, last_is_asked = generating.evaluate, [], 0, 0, asyncio.Event()
+
+    async def evaluate(*arguments):
+        nonlocal under_way, most
+        calls.append(arguments)
+        most = max(most, under_way := under_way + 1)
+        if len(calls) == 1:
+            await asyncio.wait_for(last_is_asked.wait(), 60)
+        elif len(calls) == 10:
+            last_is_asked.set()
+        found = await real(*arguments)
+        under_way -= 1
+        return found
+
+    monkeypatch.setattr(generating, "evaluate", evaluate)
+    generate(make_config(tmp_path, brief), Job(brief["left"]), out := tmp_path / "answers.jsonl")
+    rows = [(row["domain"], row["row"]) for row in read_lines(out)]
+    assert most == 2 and rows == sorted(set(rows)) and rows[0] < ("a", 4)
 
 
 def test_a_teacher_at_an_address_answers(tmp_path, brief):

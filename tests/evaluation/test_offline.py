@@ -5,6 +5,7 @@ import pytest
 
 from mopd.base.errors import InputError, RunError
 from mopd.base.run_folder import RunFolder, read_lines, write_document
+from mopd.evaluation import exact_kl
 from mopd.evaluation.baseline import score_base
 from mopd.evaluation.estimates import recovery
 from mopd.evaluation.offline import score_model
@@ -32,6 +33,28 @@ def test_the_exact_reverse_kl_is_over_the_whole_vocabulary_and_from_each_domains
         "response_tokens": 8,
         "reverse_kl": 0,
     }
+
+
+def test_the_exact_kl_of_rows_in_one_pass_is_that_of_each_alone_and_a_teacher_is_loaded_once(
+    tmp_path, models, monkeypatch
+):
+    real, loaded = exact_kl.load_in_process, []
+
+    def load(*arguments):
+        """This teacher groups the rows in another order than the student does."""
+        loaded.append(engine := real(*arguments))
+        group = engine.model.micro_batches
+        engine.model.micro_batches = lambda *items: [batch[::-1] for batch in group(*items)]
+        return engine
+
+    def nats(tokens):
+        settings = ["evaluation.max_prompts=6", "domains.b.teacher=left", f"training.micro_batch_tokens={tokens}"]
+        scores = score_model(make_config(tmp_path, models, *settings), models["student"], "eval", kl=True)
+        return [figures["reverse_kl"] for figures in scores.values()]
+
+    monkeypatch.setattr(exact_kl, "load_in_process", load)
+    assert nats(4096) == pytest.approx(nats(1), rel=1e-4)
+    assert len(loaded) == 2
 
 
 def test_the_users_reward_function_gives_the_score_and_its_failure_is_named(tmp_path, models):

@@ -29,5 +29,5 @@ def test_help_waits_for_no_library_that_only_the_commands_need():
     done = subprocess.run([sys.executable, "-c", ASK_FOR_HELP], capture_output=True, text=True, check=True)
     assert "--gpu-memory" in done.stdout and "--mistakes" in done.stdout
     imported = done.stderr.split()
-    assert not {"rich", "structlog", "yaml", "numpy", "grpc", "torch"} & set(imported)
+    assert not {"pydantic", "rich", "structlog", "yaml", "numpy", "grpc", "torch"} & set(imported)
     assert {name.split(".")[1] for name in imported if name.startswith("mopd.")} == {"__main__", "base", "cli"}
