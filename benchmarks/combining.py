@@ -49,7 +49,9 @@ Trained = tuple[Path, float]
 class Comparison:
     def __init__(self, config: RunConfig, trl_python: str) -> None:
         self.out, self._trl_python = config.output, trl_python
-        self.auto = mopd.train(config, {"output": self.out / "auto"})
+        # The other methods run to their ends, so this one must too.
+        length = {"training.updates": config.training.updates} if config.may_stop_early else {}
+        self.auto = mopd.train(config, {"output": self.out / "auto", **length})
         self.config, self.start = students.chosen(config.model_copy(update={"output": self.auto.path}))
         self._tokenizer = Tokenizer(config.student, config.sampling)
         self._student = _costs(config.student.model)
