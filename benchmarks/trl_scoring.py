@@ -1,5 +1,6 @@
 """A run's evaluations in plain transformers, as a callback that stops TRL once its student is good enough."""
 
+import time
 from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
@@ -25,7 +26,7 @@ class Scoring(TrainerCallback):
 
     def __init__(self, plan: dict[str, Any], trainer: Any, dtype: torch.dtype) -> None:
         self._plan, self._trainer, self._dtype = plan, trainer, dtype
-        self.found: dict[str, Any] = {"evaluations": []}
+        self.found: dict[str, Any] = {"evaluations": [], "evaluation_seconds": 0.0}
 
     def on_train_begin(self, *_: object, **__: object) -> None:
         domains, teachers = self._plan["domains"], self._trainer.teacher_models
@@ -49,7 +50,8 @@ class Scoring(TrainerCallback):
     def _score(self, model: Any, domain: str) -> float:
         held_out, tokenizer = self._plan["domains"][domain], self._trainer.processing_class
         rows, grader = held_out["rows"], TASKS[held_out["task"]]
-        prompts = [row["input_ids"] for row in rows]
+        prompts, start = [row["input_ids"] for row in rows], time.monotonic()
         with torch.autocast(model.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
             said = answers(model.eval(), tokenizer, prompts, held_out["max_tokens"], self._plan["stops"], sample=False)
+        self.found["evaluation_seconds"] += time.monotonic() - start
         return fmean(grader(row["label"])(answer.text) for row, answer in zip(rows, said, strict=True))
