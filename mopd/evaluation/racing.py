@@ -1,4 +1,4 @@
-"""Scores a model against the best one so far, and stops after a part of the rows if it is clearly worse."""
+"""Scores a model against the best one so far, and stops after a part of the rows if it is clearly no better."""
 
 from collections.abc import Mapping
 from statistics import fmean
@@ -12,6 +12,7 @@ from mopd.rpc.channels import together
 FIRST_SHARE, FIRST_ROWS = 0.25, 16  # of each domain's rows, and at least so many
 # With fewer rows in all, waiting twice for the longest answer costs more than a part of them can save.
 FEWEST_ROWS = 256
+ALIKE = 0.05  # Models whose rewards differ on at most this share of the rows are too close for more rows to matter.
 
 
 async def race(
@@ -26,7 +27,7 @@ async def race(
         answered = await together(answer_some(ask, part.asking, part.rows, _first_rows(part)) for part in sets.values())
         known = dict(zip(sets, answered, strict=True))
         pairs = {name: _pairs(best[name], known[name]) for name in sets}
-        if all(len(own) > 1 for own in pairs.values()) and paired_interval(list(pairs.values()))[1] < 0:
+        if all(len(own) > 1 for own in pairs.values()) and _is_no_better(list(pairs.values())):
             gaps = {name: fmean(ours - theirs for theirs, ours in own) for name, own in pairs.items()}
             return {n: {"score": best[n].figures()["score"] + gaps[n], "answered": len(known[n])} for n in sets}, {}
 
@@ -37,6 +38,14 @@ async def race(
 
     found = dict(zip(sets, await together(finish(sets[name], known[name]) for name in sets), strict=True))
     return {name: {"score": own.figures()["score"]} for name, own in found.items()}, found
+
+
+def _is_no_better(domains: list[list[tuple[float, float]]]) -> bool:
+    """It is clearly worse, or it is alike and not ahead. If the best always scores the same, none is alike."""
+    pairs = [pair for own in domains for pair in own]
+    is_alike = fmean(theirs != ours for theirs, ours in pairs) <= ALIKE and len({theirs for theirs, _ in pairs}) > 1
+    low, high = paired_interval(domains)
+    return high < 0 or (is_alike and low + high <= 0)
 
 
 def _first_rows(part: HeldOut) -> list[int]:

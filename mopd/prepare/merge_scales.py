@@ -51,7 +51,8 @@ def choose_scale(
         domains = {name: {key: part[key] for key in kept if key in part} for name, part in figures.items()}
         trials.append({"scale": scale, "merit": worth, "domains": domains})
         log.info("merge_tried", **trials[-1])
-        if (chosen := max(trials, key=lambda trial: (trial["merit"], -trial["scale"]))) is trials[-1]:
+        whole = (trial for trial in trials if not any("answered" in part for part in trial["domains"].values()))
+        if (chosen := max(whole, key=lambda trial: (trial["merit"], -trial["scale"]))) is trials[-1]:
             best = answers
             shutil.rmtree(dest)
             tried.rename(dest)

@@ -56,5 +56,19 @@ def test_a_clearly_worse_model_answers_a_quarter_of_many_rows(rows, answered):
     assert merit(figures) == pytest.approx(0.6, abs=0.1)
 
 
+@pytest.mark.parametrize(("best", "skill", "goes_on"), [(0.6, 0.6, False), (0.6, 0.64, True), (-1, -1, True)])
+def test_a_model_that_differs_on_few_rows_goes_on_only_if_it_is_ahead_or_the_rows_show_nothing(best, skill, goes_on):
+    def steady(skill):
+        async def ask(questions):
+            return [Answer(reward=skill > float(json.loads(prompt.row)["prompt"])) for prompt in questions.prompts]
+
+        return ask
+
+    async def main(sets):
+        return await race(steady(skill), sets, (await race(steady(best), sets, {}))[1])
+
+    assert bool(asyncio.run(main(held_out(200)))[1]) == goes_on
+
+
 def test_a_model_that_is_a_little_better_is_not_stopped():
     assert all(against(0.6, Model(0.63), held_out(128, seed))[1] for seed in range(20))

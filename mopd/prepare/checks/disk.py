@@ -48,7 +48,8 @@ def disk_bytes(topology: Topology, evaluates: bool, written: Sequence[int]) -> i
     start = 4 * shape.parameters * bool(student.merge)  # A merge is written in float32.
     # One rank exports a whole model while it writes the new checkpoint. Any other export comes after the pruning.
     weights = versions + export if training.ranks == 1 and not student.lora else max(versions, export)
-    return checkpoints * checkpoint + start + weights + limits.SPARE_BYTES
+    # While its scale is chosen, the best merge so far lies beside the one that is tried.
+    return start + max(checkpoints * checkpoint + weights, start) + limits.SPARE_BYTES
 
 
 def _version_bytes(topology: Topology) -> int:
