@@ -78,4 +78,6 @@ def check_failure_of_one_rank(checkpoints, folder, ranks):
 if __name__ == "__main__":
     joined, loaded = Ranks.join("cpu", patience=120), load_config(Path(sys.argv[1]), [])
     check_failure_of_one_rank(check_overlap(loaded, joined), RunFolder(loaded.output), joined)
+    copies = ["training.ranks=2", "training.shard_ranks=1", f"output={loaded.output}-copies"]
+    check_overlap(load_config(Path(sys.argv[1]), copies), joined)  # Either rank may write a tensor that both have.
     joined.leave()
