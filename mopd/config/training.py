@@ -124,7 +124,7 @@ class TrainingConfig(Section):
     token."""
     micro_batch_tokens: PositiveInt = 4096
     """The maximum number of tokens in one forward and backward pass. Lower it to save memory; it does not change the
-    gradient. A longer sample gets a pass of its own."""
+    gradient. A longer sample gets a pass of its own. Unless it is set, one rank on a few cores takes fewer."""
     eval_every: NonNegativeInt = 10
     """The number of updates between evaluations. With 0, only the start and the end are evaluated."""
     overlap_evaluation: bool | None = None
