@@ -10,6 +10,7 @@ import torch
 from architectures import PRODUCTION
 from mopd.config import TrainingConfig
 from mopd.config.config_file import load_config
+from mopd.models.kernels import linear
 from mopd.models.model import CHUNK_LOGITS
 from mopd.samples.encoding import pack_group, unpack_group
 from mopd_trainer.learning import sharding
@@ -93,6 +94,13 @@ def step_with_idle_experts(ranks):
     return torch.cat([sharding.gathered(parameter.grad).flatten() for parameter in model.parameters()]), 0.0
 
 
+def steps_as_if_wide(path, ranks):
+    """Through the paths that a CPU takes for a wide model."""
+    ways = {"wide": [], "bf16 and wide": ["training.dtype=bfloat16"]}
+    with patch.object(linear, "SMALLEST_WEIGHT", 1):
+        return {(name, 4096): step(path, ranks, "{type: sft}", 4096, batch(), *way) for name, way in ways.items()}
+
+
 def variants(folder):
     full = {kind: [f"student.model={folder / kind}"] for kind in PRODUCTION}
     return full | {f"{kind} with LoRA": [*full[kind], "student.lora.rank=4"] for kind in ("qwen3", "qwen3_5_moe")}
@@ -107,6 +115,7 @@ def all_steps(path, ranks):
         steps[name, 1] = step(path, ranks, "{type: advantage}", 1, batch(), *alone)
     for name, overrides in {"bf16": [], "bf16 with LoRA": ["student.lora.rank=4"]}.items():
         steps[name, 4096] = step(path, ranks, "{type: sft}", 4096, batch(), "training.dtype=bfloat16", *overrides)
+    steps |= steps_as_if_wide(path, ranks)
     steps["bf16 in chunks", 4096] = step_in_many_chunks(path, ranks)
     steps["ppo with LoRA", 4096] = step(path, ranks, OBJECTIVES["ppo"], 4096, batch(), "student.lora.rank=4")
     for name in ("candidate", "ppo"):  # Each rank reads its samples from files.

@@ -49,8 +49,8 @@ def accelerate(module: nn.Module) -> None:
 
 @contextmanager
 def rounded_once(module: nn.Module) -> Iterator[None]:
-    """Within the block, autocast's products use one bf16 copy of each weight, so the weights must not change."""
-    layers = [part for part in module.modules() if isinstance(part, _Linear) and part.weight.dtype == torch.float32]
+    """Within the block, autocast's products use one bf16 copy of each trained weight, which must not change."""
+    layers = [part for part in module.modules() if isinstance(part, _Linear) and part.weight.requires_grad]
     for part in layers:
         weight = part.weight.detach()
         part.rounded = weight.bfloat16() if part.rounded is None else part.rounded.copy_(weight)
