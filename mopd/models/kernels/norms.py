@@ -15,7 +15,7 @@ NAME = "lean_norms"
 def accelerate(module: nn.Module) -> None:
     """Changes how the norms of Llama's kind compute. Under autocast, they and the rotary angles then give bf16."""
     named = (part for part in module.modules() if type(part).__name__.endswith("RMSNorm"))
-    norms = [part for part in named if hasattr(part, "variance_epsilon") and "forward" not in vars(part)]
+    norms: list[Any] = [part for part in named if hasattr(part, "variance_epsilon") and "forward" not in vars(part)]
     norms = [part for part in norms if list(part._parameters) == ["weight"] and not hasattr(part, "is_lean")]
     if norms and fast_paths.passes(NAME, lambda: next(filter(None, map(_fault, _each_kind(norms))), None)):
         for part in norms:
@@ -33,7 +33,7 @@ def _in_the_type_of_products(_rotary: nn.Module, inputs: tuple[Any, ...]) -> tup
 def _lean(kind: Any) -> type:
     def forward(norm: Any, states: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
-            return kind.forward(norm, states)  # type: ignore[no-any-return]
+            return kind.forward(norm, states)
         dtype = fast_paths.arithmetic(torch.promote_types(states.dtype, norm.weight.dtype), states.device)
         if not torch.is_grad_enabled():
             return _normalised(states, norm.variance_epsilon, dtype)[0].mul_(norm.weight.to(dtype))
@@ -73,7 +73,7 @@ def _each_kind(norms: list[nn.Module]) -> list[nn.Module]:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _fault(norm: nn.Module) -> str | None:
+def _fault(norm: Any) -> str | None:
     """Tries a copy with other weights, since a sharded model's own are not whole here."""
     values = torch.randn(9, *norm.get_parameter("weight").shape, generator=torch.Generator().manual_seed(0))
     weight, states = nn.Parameter(values[0].clone()), (values[1:5] / 300).requires_grad_()  # Epsilon shows in these.
@@ -84,4 +84,4 @@ def _fault(norm: nn.Module) -> str | None:
         output = kind.forward(trial, states)
         return [output, *torch.autograd.grad((output * values[5:]).sum(), [states, weight])]
 
-    return fast_paths.disagreement(results(_lean(norm.__class__)), results(type(norm)), torch.float32)
+    return fast_paths.disagreement(results(_lean(norm.__class__)), results(norm.__class__), torch.float32)
