@@ -32,9 +32,14 @@ class Subset(Sequence[Row]):
 
 def divide(rows: Sequence[Row], division: Division) -> tuple[Sequence[Row], Subset]:
     """Returns the training rows in file order, and the held-out rows."""
-    away = [*division.held_out, *division.left_out]
-    training = Subset(rows, np.delete(np.arange(len(rows)), away)) if away else rows
+    is_whole = not (division.held_out or division.left_out)
+    training = rows if is_whole else Subset(rows, training_rows(len(rows), division))
     return training, Subset(rows, np.array(division.held_out, int))
+
+
+def training_rows(count: int, division: Division) -> np.ndarray:
+    """Which of so many rows are trained on."""
+    return np.delete(np.arange(count), np.array([*division.held_out, *division.left_out], int))
 
 
 def hold_out(hashes: np.ndarray, size: float, avoided: np.ndarray | None = None) -> list[int]:

@@ -74,7 +74,8 @@ def divide_rows(given: RunConfig, holds_out: bool = True) -> Divided:
             is_marked = (name, split) in markers and name not in filters
             marks[name, split] = markers[name, split].marks() if is_marked else Marks.of(part)
     choices += (sizes := [_choose_size(name, marks[name, "train"]) for name in may_hold_out])
-    config, lineage = resolve(config, config.plan, config.choices.adding(sizes)), Lineage(config.domains)
+    config = resolve(config, config.plan, config.choices.adding(sizes))
+    lineage = Lineage(config.domains, {name: marks[name, "train"] for name in config.trained_domains})
     # A run from before plans has its held-out rows already, and has trained on whatever its other domains held out.
     own = str(given.output) if is_from_before_plans(manifest) else None
     models = [config.student.model, *(name for t in config.teachers.values() for name in (t.model, t.adapter))]

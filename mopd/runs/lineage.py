@@ -10,18 +10,24 @@ from mopd.base.locations import is_url
 from mopd.base.order import PromptOrder
 from mopd.base.run_folder import RunFolder, is_checkpoint, read_if_whole
 from mopd.config import DomainConfig, RunConfig
+from mopd.config.division import Division
 from mopd.data import rows_by_domain
 from mopd.data.files import Source, digest, listed
+from mopd.data.holdout import training_rows
 from mopd.data.marks import Marks
 from mopd.runs.decisions import stored_plan
 
 SPLITS = ("test", "eval", "train")
+DECIDE_THE_MARKS = ("train", "filter", "fields", "prompt_template", "ignore_columns")
 
 
 class Lineage:
-    def __init__(self, domains: Mapping[str, DomainConfig]) -> None:
-        """An earlier run's data is recognised among these domains' by its content, wherever it was at the time."""
-        self._domains, self._sources = domains, dict[str, Source]()
+    def __init__(self, domains: Mapping[str, DomainConfig], marks: Mapping[str, Marks] | None = None) -> None:
+        """An earlier run's data is recognised among these domains' by its content, wherever it was at the time.
+
+        `marks` are, by domain, those of all the rows in its `train` files.
+        """
+        self._domains, self._marks, self._sources = domains, marks or {}, dict[str, Source]()
         self._known: dict[Path, Marks] = {}
 
     def trained_rows(self, *models: str | None) -> Marks:
@@ -50,14 +56,20 @@ class Lineage:
             with suppress(InputError):  # Its data is gone, and is not this config's.
                 # Tools are left out, so that none of that run's code is loaded.
                 found = {"train": self._find(domain, name, manifest), "tools": ()}
-                rows = rows_by_domain({name: domain.model_copy(update=found)}, divisions)[name]
+                marks = self._mark(name, domain.model_copy(update=found), divisions)
                 # A dropped prompt's place goes to one from beyond those that were waiting.
                 slots = updates + (run.training.max_lag + 1) * bool(dropped and run.generates)
                 count = slots * domain.samples_per_update // run.objective.needs.group_size + dropped
-                order, marks = PromptOrder(run.seed, name, len(rows)), Marks.of(rows)
-                yield marks if count >= len(rows) else marks[order.first(count)]
+                yield marks if count >= len(marks) else marks[PromptOrder(run.seed, name, len(marks)).first(count)]
         merged = run.merged_teachers.values()
         yield self.trained_rows(run.student.model, *(name for t in merged for name in (t.model, t.adapter)))
+
+    def _mark(self, name: str, domain: DomainConfig, divisions: Mapping[str, Division]) -> Marks:
+        """Of an earlier run's training rows. If one of our domains reads them in the same way, that spares a pass."""
+        for ours, marks in self._marks.items() if name in divisions else ():
+            if all(getattr(domain, key) == getattr(self._domains[ours], key) for key in DECIDE_THE_MARKS):
+                return marks[training_rows(len(marks), divisions[name])]
+        return Marks.of(rows_by_domain({name: domain}, divisions)[name])
 
     def _find(self, domain: DomainConfig, name: str, manifest: Mapping[str, Any]) -> Source:
         if not self._sources:
