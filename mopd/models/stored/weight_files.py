@@ -1,6 +1,7 @@
 """A model's tensors as its files store them, read a few rows at a time so that no file is ever in memory whole."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 from zipfile import is_zipfile
@@ -15,12 +16,14 @@ from mopd.config import ModelConfig
 from mopd.hub import reading, skeleton
 
 FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 class WeightFiles:
     def __init__(self, source: ModelConfig) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._files: dict[str, str] = {}
+        self._floats: dict[str, tuple[torch.dtype, int]] = {}  # each one's type, and where it starts in its file
         with reading("model", source.model):
             for file in _weight_files(source):
                 if file.endswith(".bin"):
@@ -28,19 +31,30 @@ class WeightFiles:
                 else:
                     with safe_open(file, "pt") as opened:
                         shapes = {name: tuple(opened.get_slice(name).get_shape()) for name in opened.keys()}  # noqa: SIM118
+                    self._floats |= _locate_floats(file)
                 self.shapes |= shapes
                 self._files |= dict.fromkeys(shapes, file)
 
     def read(self, name: str, rows: slice | None = None) -> Tensor:
-        """Reads a tensor or some of its rows.
-
-        The file is reopened each time, so that mapped pages do not accumulate.
-        """
+        """Reads a tensor or some of its rows."""
         if (file := self._files[name]).endswith(".bin"):
             return _unpickled(file)[name][rows or ...].clone()
-        with safe_open(file, "pt", backend="mmap" if rows else "pread") as opened:
-            tensor: Tensor = opened.get_slice(name)[rows].clone() if rows else opened.get_tensor(name)
-            return tensor
+        if rows and name in self._floats:
+            return self._read_rows(name, rows)
+        with safe_open(file, "pt", backend="pread") as opened:
+            tensor: Tensor = opened.get_tensor(name)
+            return tensor[rows] if rows else tensor
+
+    def _read_rows(self, name: str, rows: slice) -> Tensor:
+        """safetensors would map the file, and must then reopen it for each piece or let its pages accumulate."""
+        (dtype, start), (count, *row) = self._floats[name], self.shapes[name]
+        wanted = range(count)[rows]
+        tensor = torch.empty(len(wanted), *row, dtype=dtype, device="cpu")
+        with Path(self._files[name]).open("rb") as file:
+            file.seek(start + wanted.start * math.prod(row) * dtype.itemsize)
+            if file.readinto(tensor.flatten().view(torch.uint8).numpy().data) != tensor.nbytes:
+                raise InputError(f"{self._files[name]} ends within {name}; it has changed since it was opened")
+        return tensor
 
 
 def falsely_tied(source: ModelConfig) -> str | None:
@@ -65,6 +79,15 @@ def _weight_files(source: ModelConfig) -> list[str]:
         if path:
             return [path]
     raise InputError("it has no weights: model.safetensors is missing")
+
+
+def _locate_floats(file: str) -> dict[str, tuple[torch.dtype, int]]:
+    """From the header of a file that safetensors has accepted."""
+    with Path(file).open("rb") as opened:
+        header = json.loads(opened.read(int.from_bytes(opened.read(8), "little")))
+        header.pop("__metadata__", None)
+        floats = ((name, entry) for name, entry in header.items() if entry["dtype"] in FLOATS)
+        return {name: (FLOATS[entry["dtype"]], opened.tell() + entry["data_offsets"][0]) for name, entry in floats}
 
 
 def _unpickled(file: str) -> dict[str, Tensor]:
