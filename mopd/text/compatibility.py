@@ -90,5 +90,5 @@ def _only_tokens(description: DescribeResponse) -> DescribeResponse:
     (bare := DescribeResponse()).CopyFrom(description)
     for field, _ in description.ListFields():
         if field.name != "tokens":
-            bare.ClearField(field.name)
+            bare.ClearField(field.name)  # type: ignore[arg-type]
     return bare
