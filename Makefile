@@ -112,8 +112,8 @@ bench: setup .tools/trl/.installed
 # would take it past 10 minutes.
 bench-gpu: setup .tools/trl/.installed
 	.venv/bin/python benchmarks/hybrid_gpu.py --seconds 270
-	.venv/bin/python benchmarks/versus_trl.py --trl-python .tools/trl/bin/python --workload gpu --warm-up 1 --seconds 330 \
-	  --trl-micro-batch 16 8 32 4 $(ARGS)
+	.venv/bin/python benchmarks/versus_trl.py --trl-python .tools/trl/bin/python --trl-micro-batch 16 8 32 4 \
+	  --workload gpu --warm-up 1 --seconds 330 $(ARGS)
 
 # See docs/results.md. DATA is laid out as recipes/banking-snips/README.md says, and the teachers are trained only once.
 DATA ?= data

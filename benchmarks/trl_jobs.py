@@ -158,7 +158,8 @@ class Search:
 
     def __init__(self, job: Job, folder: Path, python: str, updates: int, warm_up: int) -> None:
         updates = min(updates, job["updates"])
-        self._job = job | {"updates": updates, "rows": job["rows"][: len(job["rows"]) * updates // job["updates"]]}
+        rows = job["rows"][: len(job["rows"]) * updates // job["updates"]]
+        self._job: Job = job | {"updates": updates, "rows": rows}
         self._folder, self._python, self._warm_up = folder, python, warm_up
         self._whole = job["updates"] / updates  # the job's length, in trials
         self._best: Result = {}
