@@ -42,6 +42,7 @@ class Usage:
 
 def measure(command: Sequence[str | Path], output: Path, until: Callable[[], bool] = bool, **environment: str) -> Usage:
     """Runs a command to its end, or kills it once `until` holds. It looks at least every second."""
+    environment["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Or TRL would report each of its runs to the Hub.
     start, peak = time.monotonic(), 0
     with output.open("wb") as file:
         child = subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT, env={**os.environ, **environment})
