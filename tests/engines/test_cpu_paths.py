@@ -7,14 +7,14 @@ import pytest
 import torch
 import transformers
 
-from engines.cached_states import assert_scores, plain_model
+from engines.cached_states import assert_scores, plain_model, write_long_memory
 from engines.driving import generate, use
 from mopd.engines import Request
 from mopd.engines.torch import lookups
 from mopd.engines.torch.caches import KEYS, VALUES
 from mopd.engines.torch.steps import Step
 from mopd.models import ranking
-from mopd.models.kernels import linear, prepacked
+from mopd.models.kernels import fused_layers, linear, prepacked
 from mopd.models.packed.attention import Options
 from mopd.samples.prompt import Prompt
 from support import ids, load_engine, write_model
@@ -47,6 +47,26 @@ def test_prepacked_weights_take_a_new_version_and_let_go_of_their_file(tmp_path,
         return await engine.generate(REQUESTS[1])
 
     assert_scores(model, REQUESTS[1], use(engine, work))
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("llama", {"attention_bias": True, "mlp_bias": True}), ("qwen3", {}), ("mistral", {"sliding_window": 4})],
+)
+def test_fused_layers_answer_as_transformers(tmp_path, small_weights, verdicts, kind, settings):
+    engine = load_engine(path := write_long_memory(tmp_path, kind, num_hidden_layers=2, **settings))
+    assert verdicts[fused_layers.NAME] == "used"
+    assert_answers_as(engine, plain_model(path))
+
+
+@on_x86
+def test_layers_that_compute_otherwise_are_not_fused(models, monkeypatch, small_weights, verdicts):
+    kind = transformers.models.llama.modeling_llama.LlamaMLP
+    monkeypatch.setattr(kind, "forward", lambda self, states, own=kind.forward: 2 * own(self, states))
+    engine = load_engine(models["student"])
+    assert "differs" in verdicts[fused_layers.NAME] and verdicts[prepacked.NAME] == "used"
+    assert_answers_as(engine, plain_model(models["student"]))
 
 
 @on_x86

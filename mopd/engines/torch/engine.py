@@ -24,7 +24,7 @@ from mopd.engines.torch.past_turns import PastTurns
 from mopd.engines.torch.trials import STATIC, best_decoder
 from mopd.hub import load_module
 from mopd.models import cores, fast_paths, lora, ranking, stops
-from mopd.models.kernels import prepacked
+from mopd.models.kernels import fused_layers, prepacked
 from mopd.models.model import CausalModel, limit_memory, pick_device
 from mopd.models.precision import adopt_dtype
 from mopd.models.token_rows import ServedRows
@@ -92,7 +92,7 @@ class TorchEngine:
         if served.frozen and model.packs and dtype == torch.float32 and not served.adapters:
             model.narrow()
         if model.packs and not alone and not fast_paths.wanted(STATIC, device):
-            prepacked.prepack(model.architecture, dtype, lambda: [model.states(model.batch(model.trial))])
+            _prepack(model, dtype)
         release_memory()
         engine = cls(model, served, config)
         engine._adapter = "".join(alone)  # It is always selected.
@@ -146,7 +146,8 @@ class TorchEngine:
         self._decoder.version = version
         self._decoder.forget()
         self._past.clear()
-        release_memory()
+        if not self._running:  # Otherwise their caches are about to take the same memory again.
+            release_memory()
         _resolve(loaded, None)
         await self._prefill(list(self._running))
 
@@ -256,6 +257,14 @@ class TorchEngine:
         if adapter != self._adapter:
             self.model.module.set_adapter(_peft_name(adapter))
             self._adapter = adapter
+
+
+def _prepack(model: CausalModel, dtype: torch.dtype) -> None:
+    def results() -> list[torch.Tensor]:
+        return [model.states(model.batch(model.trial))]
+
+    prepacked.prepack(model.architecture, dtype, results)
+    fused_layers.fuse(model.architecture.layers, dtype, results)
 
 
 def _peft_name(teacher: str) -> str:

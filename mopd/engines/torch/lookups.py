@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, pad
+from torch.nn.functional import pad
 
 from mopd.engines.torch.caches import KEYS, VALUES, Cache, Held, ring_size
 from mopd.engines.torch.steps import Step
@@ -23,7 +23,7 @@ USABLE = "fbgemm" in torch.backends.quantized.supported_engines
 
 
 class LookupCache(Cache):
-    """Its keys have the usual shape, and are a view of a table [rows, heads, D + 1, width] that ends in ones."""
+    """Its keys have the usual shape, and are a view of a table [rows, heads, D + 1, width] whose last row is -1."""
 
     def _allocate(self, module: Any, name: str, like: Held) -> Tensor:
         if name != KEYS or VALUES not in like:
@@ -43,7 +43,8 @@ class _Bags(NamedTuple):
     seen: Tensor  # the entries of the scores that count
     value_rows: Tensor
     value_starts: Tensor
-    targets: Tensor  # [rows], the place of each new token
+    new_keys: Tensor  # the entries of the table that the new tokens fill
+    new_values: Tensor
 
     @classmethod
     def of(cls, targets: Tensor, seen: Tensor, heads: int, keys: Tensor) -> "_Bags":
@@ -57,7 +58,10 @@ class _Bags(NamedTuple):
         value_rows = entries + ((key_head - torch.arange(rows * heads)) * width).repeat_interleave(counts)
         mask = torch.zeros(rows, 1, width).masked_fill(~seen[:, None], -torch.inf)
         key_starts = torch.arange(0, len(key_rows), depth + 1)
-        return cls(key_rows, key_starts, mask, entries, value_rows, counts.cumsum(0) - counts, targets)
+        lines, depths = torch.arange(rows * key_heads)[:, None], torch.arange(depth)
+        places = targets.repeat_interleave(key_heads)[:, None]
+        new = (lines * (depth + 1) + depths) * width + places, (lines * width + places)[:, 0]
+        return cls(key_rows, key_starts, mask, entries, value_rows, counts.cumsum(0) - counts, *new)
 
 
 @dataclass(frozen=True)
@@ -72,13 +76,14 @@ class LookupStep(Step):
         if (design := (options.window, options.chunk, heads, keys.shape)) not in self._bags:
             targets, seen = self.reach(options)
             self._bags[design] = _Bags.of(targets, seen[:, : ring_size(options)], heads, keys)
-        bags = self._bags[design]
-        keys[self.rows, :, bags.targets], values[self.rows, :, bags.targets] = key[:, :, 0], value[:, :, 0]
-        # A sum is rounded to the table's type, and in bf16 a large score would lose too much. So the row of ones takes
+        bags, keys, values = self._bags[design], _table(keys).view(-1, width), values.view(-1, value.shape[3])
+        keys.put_(bags.new_keys, key)
+        values.index_copy_(0, bags.new_values, value.reshape(-1, value.shape[3]))
+        # A sum is rounded to the table's type, and in bf16 a large score would lose too much. So the last row takes
         # the new token's own score from each, which changes no softmax.
         query = query.reshape(rows, key.shape[1], -1, depth)
-        weights = torch.cat([query, (query * key).sum(-1, keepdim=True).neg_()], -1)
-        scores = _sums(_table(keys), bags.key_rows, bags.key_starts, weights.view(-1))
+        weights = torch.cat([query, (query * key).sum(-1, keepdim=True)], -1)
+        scores = _sums(keys, bags.key_rows, bags.key_starts, weights.view(-1))
         shares = torch.add(bags.mask, scores.view(rows, heads, width), alpha=options.scale).softmax(-1)
         shares = shares.view(-1).index_select(0, bags.seen).to(values.dtype)
         return _sums(values, bags.value_rows, bags.value_starts, shares).view(rows, 1, heads, -1)
@@ -104,12 +109,12 @@ def serves(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _sums(table: Tensor, rows: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
-    return embedding_bag(rows, table.view(-1, table.shape[-1]), starts, mode="sum", per_sample_weights=weights)
+    return torch.embedding_bag(table, rows, starts, per_sample_weights=weights)[0]
 
 
 def _transposed_keys(like: Tensor, rows: int, heads: int, width: int, depth: int) -> Tensor:
     table = like.new_zeros(rows, heads, depth + 1, width)
-    table[:, :, -1] = 1
+    table[:, :, -1] = -1
     return table[:, :, :-1].mT
 
 

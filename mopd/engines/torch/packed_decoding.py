@@ -78,9 +78,10 @@ class PackedDecoder:
             reading.store(layer, key, value, options)
             return within_pack(layer, query, key, value, options)
 
-        hidden, _ = self._model.forward(Batch(pack.ids, pack.positions, attend=attend, mix=reading.mix))
+        lasts = pack.tensor([places[-1:] for places in pack.places])
+        hidden = self._model.states(Batch(pack.ids, pack.positions, wanted=lasts, attend=attend, mix=reading.mix))
         routes.note_pass(self._model.routers, streams, ((span.start, span.places) for span in spans))
-        self._draw(streams, hidden[0, pack.tensor([places[-1:] for places in pack.places])])
+        self._draw(streams, hidden)
 
     def _read_on(self, streams: list[Stream]) -> None:
         """Reads each stream's next chunk, which goes on from the cache of its earlier turns and chunks."""

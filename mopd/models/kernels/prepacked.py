@@ -20,10 +20,20 @@ NAME = "prepacked_weights"
 USUAL_ROWS = 64
 
 
-class _Prepacked(nn.Linear):
+class Linear(nn.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
-        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(inputs, self.weight, self.bias, "none", [], "")
-        return product
+        return product(inputs, self.weight, self.bias)
+
+
+def product(inputs: Tensor, weight: Tensor, bias: Tensor | None, activation: str = "none") -> Tensor:
+    outputs: Tensor = torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, activation, [], "")
+    return outputs
+
+
+def product_with(inputs: Tensor, weight: Tensor, bias: Tensor | None, operation: str, other: Tensor) -> Tensor:
+    """`operation` is "add" or "mul", and `other` has the product's shape."""
+    outputs: Tensor = torch.ops.mkldnn._linear_pointwise.binary(inputs, other, weight, bias, operation)
+    return outputs
 
 
 @torch.no_grad()
@@ -38,7 +48,7 @@ def prepack(architecture: Architecture, dtype: torch.dtype, results: fast_paths.
 
     def prepacked_results() -> list[Tensor]:
         for part in kinds:
-            part.weight, part.__class__ = nn.Parameter(_rearranged(part.weight), requires_grad=False), _Prepacked
+            part.weight, part.__class__ = nn.Parameter(_rearranged(part.weight), requires_grad=False), Linear
         return list(results())
 
     if fast_paths.proves(NAME, prepacked_results, results, dtype):
