@@ -8,9 +8,10 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 from mopd.base.errors import RunError
-from mopd.base.run_folder import RunFolder, damage
+from mopd.base.run_folder import RunFolder, damage, write_document
 from mopd.runs.checkpoint_files import StoredTensors
 from mopd.runs.export import Live, export
+from mopd.runs.tracking import Trackers
 from mopd_trainer import tensor_writer
 from mopd_trainer.records import record as record_module
 from mopd_trainer.records.history import History
@@ -89,3 +90,13 @@ def test_waiting_for_a_checkpoint_is_not_counted_as_training(tmp_path, models, m
         assert record.phase == "train"
         now[0] += 2
     assert record.history.seconds == {"train": 3, "checkpoint": 10}
+
+
+def test_a_run_never_goes_back_beyond_an_early_end_that_came_after_its_checkpoint(tmp_path, models):
+    """It was stopped in the evaluation of update 6, ended there when it was resumed, and is now extended."""
+    config = make_config(tmp_path, models, "training.updates=40")
+    folder, ended = RunFolder(config.output), {"updates": 6, "reached_teachers": {"recovery": 1}}
+    for status, sound_until in (("failed", 0), ("completed", 6)):
+        write_document(folder.summary, ended | {"status": status})
+        record = record_of(config, History(update=6), Trackers(folder, config.tracking, {}, 6))
+        assert record.history.sound_until == record.health.sound_until == sound_until

@@ -64,6 +64,9 @@ class Record:
             self.health = Health(training, phase, is_auto, is_merged)
             for row in kept:
                 self.health.add(row)
+            # A checkpoint that was saved on a stop does not know that the run went on to end there.
+            if (ended := folder.read_summary()).get("reached_teachers") and ended["status"] == "completed":
+                history.sound_until = min(ended["updates"], history.update)
             self.health.sound_until = max(self.health.sound_until, history.sound_until)
 
     @contextmanager
