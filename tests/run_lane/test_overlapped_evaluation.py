@@ -54,6 +54,12 @@ def test_sft_goes_on_for_as_long_as_the_evaluation_takes(tmp_path, train, models
     train(write_config(tmp_path, models), *SHARED, *settings, *overlapping(tmp_path, 4))
     assert updates_at_each_evaluation(tmp_path / "run") == {0: 4, 4: 8, 8: 8}
 
+    # The checkpoint has its own scores, and nothing of the updates that were made while they were measured.
+    history = read_json((fourth := tmp_path / "run/checkpoints/update-000004") / "history.json")
+    assert [each["version"] for each in history["evaluations"]] == [0, 4]
+    assert (history["update"], history["ledger"]["trained"]) == (4, 48)
+    assert "for 4 updates" in (card := (fourth / "model/README.md").read_text()) and "after update 4." in card
+
 
 def test_a_run_that_is_stopped_ahead_of_an_evaluation_makes_it_again(tmp_path, train, models):
     config, settings = write_config(tmp_path, models), [*SHARED, "training.max_lag=1", *overlapping(tmp_path, 2)]

@@ -42,6 +42,7 @@ from mopd_trainer.records.evaluator import Evaluator
 from mopd_trainer.records.history import History
 from mopd_trainer.records.model_card import model_card
 from mopd_trainer.records.record import Record
+from mopd_trainer.saver import Saver
 from mopd_trainer.trainer import Follow, Trainer
 
 
@@ -81,13 +82,25 @@ def build_trainer(
             *begin_incarnation(config, record, source, settings),
             _evaluator(config, held_out, record.history, tokenizer, models.check),
         )
+    saver = Saver(
+        training=training,
+        folder=folder,
+        ranks=ranks,
+        learner=learner,
+        checkpoints=checkpoints,
+        record=record,
+        mirror=mirror,
+        trusts_remote_code=config.student.trust_remote_code,
+        model_card=partial(model_card, config),
+        setbacks=going_back,
+    )
     return Trainer(
         training=training,
         folder=folder,
         ranks=ranks,
         follow=follow,
         learner=learner,
-        checkpoints=checkpoints,
+        saver=saver,
         record=record,
         mirror=mirror,
         sft=sft,
@@ -95,9 +108,7 @@ def build_trainer(
         evaluates=config.evaluates,
         may_stop=config.may_stop_early and config.evaluates,
         keeps_rollouts=config.tracking.keep_rollouts,
-        trusts_remote_code=config.student.trust_remote_code,
         shutdown_seconds=config.timeouts.shutdown,
-        model_card=partial(model_card, config),
         models=models,
         setbacks=going_back,
         exchange=exchange,

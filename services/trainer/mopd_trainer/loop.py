@@ -1,8 +1,7 @@
 """The training loop. Every rank runs it."""
 
-from mopd.base.errors import MopdError, SetbackError
+from mopd.base.errors import MopdError
 from mopd.rpc.scrapes import until_scraped
-from mopd_trainer.learning.learner import DivergedError
 from mopd_trainer.trainer import Trainer
 
 
@@ -31,10 +30,6 @@ def train(trainer: Trainer) -> None:
         trainer.follow(until_scraped)  # The last scores would otherwise end with this process.
         trainer.conclude()  # A ruined or empty run ends here, with no export.
     except MopdError as error:
-        # Every rank stops here together, and keeps the updates made so far unless the last one spoilt the weights.
-        # A run that is ahead of an evaluation has saved that version, and resumes from there.
-        if not (isinstance(error, DivergedError | SetbackError) or trainer.is_ahead or record.phase == "checkpoint"):
-            trainer.checkpoint()
-        trainer.settle()
+        trainer.stop(error)  # Every rank gets here together.
         raise
     trainer.export()

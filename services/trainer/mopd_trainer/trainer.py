@@ -1,33 +1,29 @@
 """The steps of the loop, each timed as a phase. Calls to other services are rank 0's, and the others wait for it."""
 
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict, ParseDict
 
-from mopd.base.errors import RunError, SetbackError
+from mopd.base.errors import MopdError, RunError, SetbackError
 from mopd.base.logs import log, sample_fields
-from mopd.base.run_folder import RunFolder, read_document
-from mopd.base.system import release_memory
+from mopd.base.run_folder import RunFolder
 from mopd.config import TrainingConfig
-from mopd.reports.run import import_ahead
-from mopd.runs.export import Live
 from mopd.runs.mirror import Mirror
-from mopd.runs.run_export import write_export
 from mopd.runs.watching import ModelWatch
 from mopd.samples.encoding import unpack_group
 from mopd.samples.sample import Outlines, Sample
 from mopd.v1.buffer_pb2 import Progress
 from mopd_trainer import sft_rows
-from mopd_trainer.checkpoints import Checkpoints
 from mopd_trainer.exchange.exchange import Exchange
 from mopd_trainer.learning.learner import DivergedError, Learner
 from mopd_trainer.ranks import Ranks
 from mopd_trainer.records.examples import write_examples, write_rollouts
 from mopd_trainer.records.metrics import describe_update
 from mopd_trainer.records.record import Record
+from mopd_trainer.saver import Saver
 from mopd_trainer.setbacks import Setbacks
 
 # Rank 0 awaits the work, and every rank gets its result.
@@ -47,7 +43,7 @@ class Trainer:
     ranks: Ranks
     follow: Follow
     learner: Learner
-    checkpoints: Checkpoints
+    saver: Saver
     record: Record
     mirror: Mirror
     sft: sft_rows.SftRows | None  # where batches come from, unless the student samples them
@@ -55,9 +51,7 @@ class Trainer:
     evaluates: bool
     may_stop: bool  # at an evaluation which shows that the teachers are reached
     keeps_rollouts: bool
-    trusts_remote_code: bool
     shutdown_seconds: float
-    model_card: Callable[[Mapping[str, Any], int, Mapping[str, Any], str], str]
     # Only rank 0 has these.
     models: ModelWatch | None
     setbacks: Setbacks | None
@@ -65,23 +59,15 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self._student, self._history = self.learner.student, self.record.history
-        self._published, self._saved = -1, self.update
+        self._published = -1
         self._evaluating: int | None = None  # the version that the replicas must hold until its evaluation ends
         self._evaluated = {evaluation["version"] for evaluation in self._history.evaluations}
-        # An extended run never goes back beyond the checkpoint of its exported model.
-        is_extended = self.folder.model.exists() and self._history.sound_until < self.training.updates
-        self._exported = self._history.sound_until * is_extended
         self.learner.before_change = self._before_change
 
     @property
     def update(self) -> int:
         """The last finished update, which is also the version of the weights."""
         return self._history.update
-
-    @property
-    def is_ahead(self) -> bool:
-        """Whether an earlier version's evaluation has not ended. A checkpoint now would lose that for good."""
-        return self._evaluating not in (None, self.update)
 
     def may_be_best(self) -> bool:
         """A version whose evaluation is under way may be. Only rank 0 has the scores."""
@@ -100,7 +86,7 @@ class Trainer:
 
     def learn(self, update: int, batch: Batch) -> None:
         self._check_models()
-        self.settle(only_if_ended=True)
+        self.saver.poll()
         try:
             with self.record.timing("train"):
                 step = self.learner.step(update, batch.groups)
@@ -110,20 +96,12 @@ class Trainer:
         if self.sft:
             self._history.ledger = sft_rows.ledger(batch.progress)
         elif self.ranks.leads:
-            for sample in (sample for group in batch.groups for sample in group):
-                log.debug("trained", **sample_fields(sample.id, sample.domain))
-            if self.keeps_rollouts:
-                path = self.folder.samples / f"rollouts-{update:06d}.jsonl"
-                write_rollouts(path, batch.groups, self._student.tokenizer)
-            every = self.training.eval_every * self.may_stop
-            if update in (1, self.training.updates) or (every and update % every == 0):
-                path = self.folder.samples / f"update-{update:06d}.jsonl"
-                write_examples(path, batch.groups, self._student.tokenizer)
+            self._write_samples(update, batch.groups)
         self.record.note_fast_paths(group[0].fast_paths for group in batch.groups)
         row = describe_update(update, batch.groups if self.ranks.leads else [], step)  # Only rank 0 writes it.
         self.record.add(row, MessageToDict(batch.progress))
         self._go_back(update, self.record.health.ruin if self.ranks.leads else None)
-        self.settle(only_if_ended=True)
+        self.saver.poll()
 
     def publish(self, to_evaluate: bool = False) -> None:
         """Hands the current version to the rollout replicas. In SFT they need it only to evaluate it.
@@ -162,34 +140,21 @@ class Trainer:
 
     def begin_checkpoint(self) -> None:
         """Starts to write the current version's tensors. `checkpoint` must follow before the next update."""
-        if self.is_ahead:
-            self._end_evaluation()
-        self.settle()
-        with self.record.timing("checkpoint"):
-            self.checkpoints.begin(self.update)
-            if self.update == self.record.last_update:
-                self.learner.optimizer.zero_grad()  # The export takes the gradients' room.
-                release_memory()
-                if self.ranks.leads:
-                    import_ahead()
+        self._end_evaluation()
+        self.saver.begin()
 
     def checkpoint(self) -> None:
-        """Saves the current version with the history so far, in the background. `settle` must follow."""
-        if self._saved != self.update:
-            self.begin_checkpoint()
-            with self.record.timing("checkpoint"):
-                self.checkpoints.save(self._history, self._card() if self.ranks.leads else "", in_background=True)
-            self._saved = self.update
+        """A version that is being evaluated gets its checkpoint when that ends, so that it has its own scores."""
+        self.saver.save(awaits_scores=self._evaluating is not None)
 
-    def settle(self, only_if_ended: bool = False) -> None:
-        """Waits for any checkpoint that is being saved. Only then do pruning, the summary and the mirror follow it."""
-        if self.checkpoints.is_pending(only_if_ended):
-            with self.record.timing("checkpoint"):
-                self.checkpoints.settle()
-                self._prune(self._protected())
-            self.record.summarise("running")
-            if self.ranks.leads:
-                self.mirror.start()
+    def stop(self, error: MopdError) -> None:
+        """Keeps the updates made so far, unless the last one spoilt the weights or a checkpoint is what failed.
+
+        A run that is ahead of an evaluation keeps the evaluated version instead, or its scores would be lost.
+        """
+        if not (isinstance(error, DivergedError | SetbackError) or self.record.phase == "checkpoint" or self._is_ahead):
+            self.saver.save()
+        self.saver.settle()
 
     def conclude(self) -> None:
         """Looks at the finished run as a whole."""
@@ -199,20 +164,16 @@ class Trainer:
             raise RunError(f"the run learnt nothing, so no model was written: {cause}")
 
     def export(self) -> None:
-        """A rank that holds the whole model exports it while the last checkpoint is written. Others read that."""
-        live = None
-        if self.ranks.count == 1 and not self._student.adapter:
-            live = Live(self._student.state(), self._student.describe, self.settle)
-        else:
-            self.settle()
-        try:
-            with self.record.timing("export"):
-                self._flush()  # The last announcement completes the ledger.
-                self._check_models()
-                self.ranks.lead(lambda: self._export(live))
-        finally:
-            self.settle()
-        self._prune()
+        def prepare() -> None:
+            self._flush()  # The last announcement completes the ledger.
+            self._check_models()
+
+        self.saver.export(prepare)
+
+    @property
+    def _is_ahead(self) -> bool:
+        """Whether an earlier version's evaluation has not ended."""
+        return self._evaluating not in (None, self.update)
 
     def _take_early(self, update: int, lag: int) -> Batch | None:
         """The batch, if it can be trained on before the evaluation ends. `lag` counts from the evaluated version."""
@@ -231,18 +192,22 @@ class Trainer:
                 self._lead(Exchange.end_evaluation)
             self._evaluating = None
             self.publish()
+            self.saver.release()
             self.record.evaluated(version)
 
     def _before_change(self) -> None:
         if self._student.lends:
             self._flush()
-        if self.checkpoints.is_reading:
-            with self.record.timing("checkpoint"):
-                self.checkpoints.wait_for_tensors()
+        self.saver.wait_for_tensors()
 
-    def _prune(self, protected: Sequence[int] = ()) -> None:
-        best = self._history.best(self.folder.checkpointed_updates())  # A better version may not be saved yet.
-        self.checkpoints.prune(best, self.mirror.sending, protected)
+    def _write_samples(self, update: int, groups: Sequence[Outlines]) -> None:
+        for sample in (sample for group in groups for sample in group):
+            log.debug("trained", **sample_fields(sample.id, sample.domain))
+        if self.keeps_rollouts:
+            write_rollouts(self.folder.samples / f"rollouts-{update:06d}.jsonl", groups, self._student.tokenizer)
+        every = self.training.eval_every * self.may_stop  # The report shows the last update's, whichever that is.
+        if update in (1, self.training.updates) or (every and update % every == 0):
+            write_examples(self.folder.samples / f"update-{update:06d}.jsonl", groups, self._student.tokenizer)
 
     def _check_models(self) -> None:
         self.ranks.lead(lambda: self.models.check() if self.models else None)
@@ -253,7 +218,7 @@ class Trainer:
         def go_back() -> list[bytes]:
             if not (cause and self.setbacks):
                 return []
-            sound_until = max(self.record.health.sound_until, self._exported)
+            sound_until = max(self.record.health.sound_until, self.saver.exported)
             tries_again, told = self.setbacks.go_back(update, cause, sound_until)
             if tries_again:
                 with suppress(RunError):  # It is tried again with the next checkpoint.
@@ -266,24 +231,11 @@ class Trainer:
 
         if not self.ranks.gather(bool(cause))[0]:
             return
-        self.settle()  # Or a checkpoint of the diverged run could appear after the others are gone.
+        self.saver.settle()  # Or a checkpoint of the diverged run could appear after the others are gone.
         if told := self.ranks.lead(go_back):
             if told[1]:
                 raise SetbackError(f"{told[0].decode()} Start the trainer again to go on from there")
             raise DivergedError(told[0].decode())
-
-    def _protected(self) -> list[int]:
-        return [self._exported, *self.setbacks.protected(self.record.health.sound_until)] if self.setbacks else []
-
-    def _export(self, live: Live | None) -> None:
-        # The checkpoint's own card lacks the last scores if it was saved on a stop.
-        dtype, trusts, card = self.training.export_dtype, self.trusts_remote_code, self._card()
-        for warning in write_export(self.folder, self.update, dtype, trusts, card, is_verified=True, live=live):
-            self.record.warn(warning, f"{warning}.")
-
-    def _card(self) -> str:
-        manifest = read_document(self.folder.manifest)
-        return self.model_card(manifest, self.update, self._history.scores(), self.record.verdict()["text"])
 
     def _flush(self) -> None:
         if self.evaluates or not self.sft:
