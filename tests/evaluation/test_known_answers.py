@@ -167,7 +167,8 @@ RAMBLE = "no, and then it goes on for ever and ever" * 2
 @pytest.mark.parametrize(
     ("first", "last", "is_cut"),
     [
-        (RAMBLE, ["certain", "   certain ", "cert", "certainly", " <answer>certain</answer>", "no"], True),
+        (RAMBLE, ["certain", "   certain ", "cert", "certainly", "no"], True),
+        (RAMBLE, [" <answer>certain</answer>"], False),
         ("So <answer>no</answer>", ["It must be <answer>certain</answer>"], False),
     ],
 )
@@ -177,3 +178,26 @@ def test_an_untrained_model_gets_its_full_score_from_few_tokens(first, last, is_
     whole = asyncio.run(evaluate(full := Parrot(), asking, rows))
     assert found.rewards() == whole.rewards() and whole.figures()["score"] > 0
     assert (brief.tokens < full.tokens / 4) == is_cut
+
+
+def figures_of(replies):
+    """Of the baseline, and of the same model with no answer cut short."""
+    rows, asking = rows_of(replies, "certain"), replace(GREEDY, max_tokens=64)
+    found = asyncio.run(evaluate_untrained(Parrot(), HeldOut(rows, asking, None, 0, {})))
+    return found.figures(), asyncio.run(evaluate(Parrot(), asking, rows)).figures()
+
+
+def test_a_model_that_ends_its_answers_has_none_cut_short():
+    found, whole = figures_of(["certain", "doubtful"] * 20)
+    assert found == whole and whole["truncated"] == 0
+
+
+def test_answers_that_were_cut_short_are_counted_and_change_neither_the_length_nor_the_truncation():
+    found, whole = figures_of([RAMBLE, RAMBLE, RAMBLE, "doubtful"] * 10)
+    assert found == whole | {"cut_short": 32}
+
+
+@pytest.mark.parametrize("sign", [" <answer>no</answer>", "certainly <answer>no</answer>"])
+def test_a_tag_in_any_answer_gives_every_answer_its_full_length(sign):
+    found, whole = figures_of([*[RAMBLE] * 38, sign, "It must be <answer>certain</answer>"])
+    assert found == whole and whole["score"] > 0
