@@ -14,6 +14,8 @@ from mopd.models.stored.weight_files import WeightFiles
 NAME = "cpu_bfloat16"
 # A narrower model spends its time between its products, and gains nothing from faster ones.
 NARROWEST = 512
+# These families' logits lie near -100, where bf16 has steps of half a nat.
+LARGE_LOGITS = ("gpt2",)
 # Rounding moves arbitrary values by a quarter of a step on average. Values that it moves by less than this lie beside
 # the steps: they began in bf16, and training has changed them by so little that rounding would undo most of it.
 BESIDE_THE_STEPS = 0.15
@@ -66,8 +68,9 @@ def has_fine_changes(source: ModelConfig) -> bool:
 
 
 def _gains_on_cpu(source: ModelConfig) -> bool:
-    width = getattr(hub.load_model_config(source).get_text_config(decoder=True), "hidden_size", 0)
-    return width >= NARROWEST and cpu_multiplies_bf16() and not fast_paths.is_switched_off(NAME)
+    text = hub.load_model_config(source).get_text_config(decoder=True)
+    suits = getattr(text, "hidden_size", 0) >= NARROWEST and text.model_type not in LARGE_LOGITS
+    return suits and cpu_multiplies_bf16() and not fast_paths.is_switched_off(NAME)
 
 
 def _is_stored_in_float32(source: ModelConfig) -> bool:
