@@ -35,6 +35,10 @@ class Backend(ABC, Generic[Settings]):
         """Whether a rollout engine that was started on this model can load another with the same tensors."""
         return False
 
+    def precision_for(self, source: ModelConfig) -> str | None:
+        """The type in which it would compute with this model, if that may depend on the model."""
+        return None
+
     async def holds(self, engine: Any, source: ModelConfig) -> bool:
         """Whether the server at its `url` has this model's own weights, as far as it can tell."""
         return True

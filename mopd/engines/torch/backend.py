@@ -30,12 +30,13 @@ class TorchBackend(Backend[TorchEngineConfig]):
     def load(self, served: Served) -> TorchEngine:
         return TorchEngine.create(self.config, served)
 
+    def precision_for(self, source: ModelConfig) -> str:
+        return str(pick_dtype(self.config.dtype, pick_device(self.config.device), source))
+
     async def load_model(self, engine: TorchEngine, served: Served, source: ModelConfig) -> bool:
         """It copies one tensor at a time into the model, which keeps its compiled code and its CUDA graphs."""
         module = engine.model.module
         if served.lora or quantization(load_model_config(source)):
-            return False
-        if await asyncio.to_thread(pick_dtype, self.config.dtype, module.device, source) != module.dtype:
             return False
         stored = await asyncio.to_thread(StoredModel, source, module.dtype)
         if (tensors := _Parameters(stored)).keys() != dict(module.named_parameters()).keys():

@@ -15,7 +15,7 @@ from mopd.base.run_folder import RunFolder, read_if_whole
 from mopd.base.system import release_memory
 from mopd.config import EngineConfig, ModelConfig
 from mopd.config.start import Start
-from mopd.engines import Engine, Served, backend_of
+from mopd.engines import Backend, Engine, Served, backend_of
 from mopd.weights.route import UnavailableError
 
 
@@ -42,7 +42,7 @@ class Student:
         self.engine = cast(Engine, _Current(self))
 
     async def start(self) -> None:
-        self._form = await asyncio.to_thread(_form, self._served.source)
+        self._form = await asyncio.to_thread(_form, self._backend, self._served.source)
         self._engine = await self._start_engine(self._served)
         self._running = asyncio.create_task(self._engine.run())
         self._running.add_done_callback(self._ended)
@@ -101,8 +101,8 @@ class Student:
         return not (self._engine and await self._is_like(source))  # Versions replace every parameter.
 
     async def _is_like(self, source: ModelConfig) -> bool:
-        """Whether the engine has a place for each of this model's tensors."""
-        return await asyncio.to_thread(_form, source) == self._form
+        """Whether the engine has a place, of the right type, for each of this model's tensors."""
+        return await asyncio.to_thread(_form, self._backend, source) == self._form
 
     async def _load(self, source: ModelConfig) -> None:
         if (
@@ -145,10 +145,10 @@ class _NoEngine:
     busy, progress = True, 0
 
 
-def _form(source: ModelConfig) -> tuple[bool, Any]:
+def _form(backend: Backend[Any], source: ModelConfig) -> tuple[bool, Any, str | None]:
     """The ways in which a merge's tensors can differ from its base's, other than in their values."""
     config = hub.load_model_config(source)
-    return bool(hub.tying_parts(config)), hub.quantization(config)
+    return bool(hub.tying_parts(config)), hub.quantization(config), backend.precision_for(source)
 
 
 def _stores_buffers(source: ModelConfig) -> bool:
