@@ -85,7 +85,7 @@ def test_each_process_sees_only_its_own_of_the_visible_gpus(tmp_path, models, mo
         ([], 0, [6, 6, 6, 6], [0, 1, 2, 3]),
         (["training.ranks=2", "rollout.replicas=2"], 0, [4, 4, 4, 4, 4], [0, 2, 3, 4, 5]),
         (["training.max_lag=0", "rollout.replicas=2"], 0, [24, 12, 12, 12, 12], []),
-        (["training.device=auto"], 4, [6, 6, 6, 6], []),
+        (["training.device=auto"], 4, [24, 24, 12, 12], []),
     ],
 )
 def test_only_stages_that_overlap_on_a_cpu_get_seats_and_stages_that_take_turns_get_every_core(

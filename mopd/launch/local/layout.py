@@ -50,13 +50,14 @@ def share_cores(topology: Topology, cores: int, has_gpus: bool, scratch: Path) -
     shared = {role.key: [_threads(1)] * role.replicas for role in topology.roles}
     seats, taken = sum(sizes.values()), 0
     for role in roles:
-        if not topology.overlaps:
-            # Roles that take turns each have every core. The number never changes, since it decides how sums round.
+        if has_gpus or not topology.overlaps:
+            # Roles that take turns each have every core, and so do those on GPUs, which seldom want them at once.
+            # The number never changes, since it decides how sums round.
             together = sum(sizes[other.key] for other in roles if other.kind == role.kind)
             shared[role.key] = [_threads(max(1, cores // together))] * role.replicas
         else:
             shared[role.key] = [
-                _threads(max(1, cores // seats)) | ({} if has_gpus else seat_environment(scratch, cores, seats, number))
+                _threads(max(1, cores // seats)) | seat_environment(scratch, cores, seats, number)
                 for number in range(taken, taken + role.replicas)
             ]
         taken += sizes[role.key]
