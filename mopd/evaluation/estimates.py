@@ -33,7 +33,7 @@ def paired_interval(domains: Sequence[Sequence[tuple[float, float]]]) -> tuple[f
     Where every figure is 0 or 1, this is Bonett and Price's interval, which stays wide if no row has changed.
     Otherwise it is Student's.
     """
-    centres, variances = [], []
+    centres, variances, limit = [], [], 1.0
     for pairs in domains:
         changes, count = [after - before for before, after in pairs], len(pairs)
         if {value for pair in pairs for value in pair} <= {0, 1}:
@@ -43,9 +43,10 @@ def paired_interval(domains: Sequence[Sequence[tuple[float, float]]]) -> tuple[f
             free = count - 1  # The series for Student's quantile is within 1% from 3 degrees of freedom up.
             t = {1: 12.71, 2: 4.3}.get(free, Z + 2.372 / free + 2.823 / free**2 + 2.556 / free**3)
             variances.append(t**2 * stdev(changes) ** 2 / count)
+            limit = math.inf
         centres.append(fmean(changes))
     spread = math.sqrt(sum(variances)) / len(domains)
-    return round(fmean(centres) - spread, 9), round(fmean(centres) + spread, 9)
+    return round(max(fmean(centres) - spread, -limit), 9), round(min(fmean(centres) + spread, limit), 9)
 
 
 def token_mean(rows: Sequence[tuple[float, int]]) -> tuple[float | None, list[float | None]]:

@@ -170,3 +170,11 @@ def test_the_verdicts_interval_seldom_finds_a_change_that_is_not_there(binary, r
         return sum(not low <= 0 <= high for low, high in intervals) / 400
 
     assert found(0) < 0.08 and found(0.65) > 0.6
+
+
+def test_a_share_of_right_answers_changes_by_at_most_100_points():
+    from mopd.evaluation.estimates import paired_interval
+
+    assert paired_interval([[(0, 1)] * 32])[1] == 1
+    assert paired_interval([[(1, 0)] * 32])[0] == -1
+    assert paired_interval([[(0, 1)] * 32, [(0, 5), (0, 6)] * 16])[0] > 1
