@@ -30,12 +30,14 @@ def step_scaled(optimizer: torch.optim.Optimizer, gradients: list[Tensor], facto
     """A step with this rank's `gradients` times `factor`. A fused step scales them as it reads them."""
     if factor == 1:
         optimizer.step()
-    elif type(optimizer) is torch.optim.AdamW and optimizer.defaults["fused"] and not dist.is_initialized():
-        vars(optimizer)["grad_scale"] = torch.tensor(1 / factor, device=gradients[0].device)  # as GradScaler does
+        return
+    divisor = torch.tensor(1 / factor, device=gradients[0].device)  # Both ways divide, so that they round alike.
+    if type(optimizer) is torch.optim.AdamW and optimizer.defaults["fused"] and not dist.is_initialized():
+        vars(optimizer)["grad_scale"] = divisor  # as GradScaler does
         optimizer.step()
         del vars(optimizer)["grad_scale"]
     else:
-        torch._foreach_mul_(gradients, factor)
+        torch._foreach_div_(gradients, divisor)
         optimizer.step()
 
 
