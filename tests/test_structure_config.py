@@ -53,7 +53,7 @@ ABOUT_THE_CONFIG = {
 }
 # These are not entry points, but each reads most of the sections.
 READ_MOST_OF_IT = {
-    "mopd.evaluation": "baseline held_out trials",
+    "mopd.evaluation": "baseline frozen held_out trials",
     "mopd.prepare": "merge_scales",
     "mopd.prepare.memory": "demand",
     "mopd.prepare.strategy": "measuring",
