@@ -68,8 +68,9 @@ def has_fine_changes(source: ModelConfig) -> bool:
 
 
 def _gains_on_cpu(source: ModelConfig) -> bool:
-    text = hub.load_model_config(source).get_text_config(decoder=True)
-    suits = getattr(text, "hidden_size", 0) >= NARROWEST and text.model_type not in LARGE_LOGITS
+    text = (config := hub.load_model_config(source)).get_text_config(decoder=True)
+    is_too_coarse = config.dtype == torch.float16 or text.model_type in LARGE_LOGITS  # float16 has three more bits.
+    suits = getattr(text, "hidden_size", 0) >= NARROWEST and not is_too_coarse
     return suits and cpu_multiplies_bf16() and not fast_paths.is_switched_off(NAME)
 
 

@@ -53,6 +53,11 @@ def test_a_cpu_keeps_float32_for_a_family_whose_logits_are_too_large_for_bf16(tm
     assert precision.pick_dtype("bfloat16", CPU, model) == torch.bfloat16
 
 
+def test_a_cpu_keeps_float32_for_weights_that_are_stored_in_float16(tmp_path, native):
+    model = source(tmp_path, edit=torch.nn.Module.half)
+    assert precision.adopt_dtype("auto", CPU, model) == torch.float32
+
+
 @pytest.mark.parametrize(("step", "dtype"), [(0, torch.bfloat16), (1e-5, torch.float32), (1e-3, torch.bfloat16)])
 def test_training_that_rounding_would_undo_keeps_float32_or_is_warned_of(tmp_path, native, step, dtype):
     teacher = source(tmp_path, edit=trained_by(step))
