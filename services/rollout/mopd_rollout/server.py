@@ -19,6 +19,7 @@ from mopd.engines import Engine, Query, Served, create_engine
 from mopd.episodes.answering import Answerer
 from mopd.prepare.merged_start import base_student, served_student
 from mopd.rpc.clients.buffer import BufferClient
+from mopd.rpc.retrying import AwayError
 from mopd.rpc.serving import Context, Host
 from mopd.runs.decisions import read_pins
 from mopd.runs.manifest import check_training_rows
@@ -53,6 +54,8 @@ class RolloutService:
             answers = await self._answerer.answer(request.questions)
         except InputError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except AwayError as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         if exact and any((unpack(answer.versions, INT) != wanted.version).any() for answer in answers):
             await _refuse_replaced(wanted, context)
         return pb.GenerateResponse(answers=answers)
@@ -65,6 +68,8 @@ class RolloutService:
             logprobs, *_ = await self._engine.score(Query(prompt, response, np.zeros((len(response), 0), np.int32)))
         except ValueError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except AwayError as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         await self._wait_for(request.weights, exact, context)
         return pb.ReadResponse(logprobs=pack(logprobs, FLOAT))
 

@@ -16,6 +16,7 @@ from mopd.base.system import release_memory
 from mopd.config import EngineConfig, ModelConfig
 from mopd.config.start import Start
 from mopd.engines import Backend, Engine, Served, backend_of
+from mopd.rpc.retrying import AwayError
 from mopd.weights.route import UnavailableError
 
 
@@ -136,13 +137,16 @@ class _Current:
         self._student = student
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._student._engine or _NoEngine, name)
+        return getattr(self._student._engine or _NoEngine(), name)
 
 
 class _NoEngine:
-    """What a replica's status and its leases read while an engine starts."""
+    """What a replica's status and its leases read while an engine starts. Any other use has to be tried again."""
 
     busy, progress = True, 0
+
+    def __getattr__(self, name: str) -> Any:
+        raise AwayError("the replica is stopping, or is starting its engine on another model")
 
 
 def _form(backend: Backend[Any], source: ModelConfig) -> tuple[bool, Any, str | None]:
