@@ -8,9 +8,11 @@ import time
 from contextlib import contextmanager, suppress
 
 import psutil
+import structlog
 import yaml
 from typer.testing import CliRunner
 
+from mopd.base.logs import silence_events
 from mopd.cli import app
 from support import recipe
 
@@ -32,8 +34,13 @@ def mopd(*arguments, status=0, seconds=280):
 
 
 def command(*arguments):
-    """In this process, which has imported torch already."""
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    """In this process, which has imported torch already. Events are silenced, as the program's `main` does it."""
+    logging = structlog.get_config()
+    silence_events()
+    try:
+        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    finally:
+        structlog.configure(**logging)
     assert result.exit_code == 0, result.output
     return result.stdout
 
