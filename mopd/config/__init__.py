@@ -1,6 +1,6 @@
 """A run's configuration. Every service reads the same one. Each key's docstring is its entry in the reference."""
 
-from mopd.config.base import Gpus, Name, Section, Seed, Text
+from mopd.config.base import Gpus, Name, Placement, Section, Seed, Text
 from mopd.config.domains import DatasetConfig, DomainConfig, FieldsConfig, HintConfig, as_text
 from mopd.config.engines import (
     Capabilities,
@@ -64,6 +64,7 @@ __all__ = [
     "Needs",
     "ObjectiveConfig",
     "OpenaiEngineConfig",
+    "Placement",
     "PpoConfig",
     "ReferenceKlConfig",
     "RolloutConfig",

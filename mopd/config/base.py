@@ -13,6 +13,8 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Precision = Literal["auto", "float32", "bfloat16"]
 # Either the number of GPUs for each replica, or the GPU indexes for all of a service's replicas.
 Gpus = NonNegativeInt | tuple[NonNegativeInt, ...]
+# From the fastest to the one that needs the least GPU memory.
+Placement = Literal["apart", "teacher_turns", "turns"]
 MemoryShare = Annotated[float, Field(gt=0, le=1)]
 
 

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 
 from mopd.base.locations import is_url, split_task
 from mopd.config import rules
-from mopd.config.base import Location, Name, Section, Seed
+from mopd.config.base import Location, Name, Placement, Section, Seed
 from mopd.config.domains import DomainConfig
 from mopd.config.episode_rules import EpisodeRules
 from mopd.config.models import (
@@ -48,6 +48,9 @@ class RunConfig(Section):
     log_level: Literal["info", "debug"] = "info"
     """With `info`, a service logs a few lines an update. With `debug`, it also logs
     [each sample](runbook.md#reading-logs-and-status)."""
+    placement: Literal["auto"] | Placement = "auto"
+    """Whether the teachers, or all roles, [take turns](gpus.md#placing-the-roles) on their GPUs. `auto` takes the
+    fastest placement that fits."""
     student: StudentConfig
     """The model that is trained."""
     teachers: Annotated[dict[Name, TeacherConfig], AfterValidator(with_references)] = Field(default_factory=dict)

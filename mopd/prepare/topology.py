@@ -4,13 +4,15 @@
 _topology.tpl, and a test holds it to these.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, Self
 
 from mopd.base.errors import InputError
 from mopd.config import (
     Gpus,
+    Placement,
     RolloutConfig,
     RunConfig,
     StudentConfig,
@@ -33,7 +35,12 @@ class Role:
     needed_gpus: int | None  # by one replica's ranks or engine; None if its device names one of the machine's GPUs
     given_gpus: Gpus | None  # the config's count or indexes
     engine: TeacherEngineConfig | None = None
-    teachers: Mapping[str, TeacherConfig] = field(default_factory=dict)
+    # Its teachers, by the model that they run on. If there are several models, they take turns.
+    models: Sequence[Mapping[str, TeacherConfig]] = ()
+
+    @property
+    def teachers(self) -> dict[str, TeacherConfig]:
+        return {name: teacher for teachers in self.models for name, teacher in teachers.items()}
 
     @property
     def key(self) -> str:
@@ -66,13 +73,26 @@ class Topology:
     training: TrainingConfig
     rollout: RolloutConfig
     has_rollout: bool  # A run has a buffer if and only if it has rollout.
-    teachers: Sequence[Mapping[str, TeacherConfig]]  # those that are started, by process
-    overlaps: bool  # False if the roles wait for each other, as they do at lag 0 and in SFT
+    models: Sequence[Mapping[str, TeacherConfig]]  # the teachers that are started, by the model that they run on
+    may_lag: bool
+    placement: Placement
 
     @classmethod
     def of(cls, config: RunConfig) -> Self:
-        teachers, overlaps = _by_process(config.teaching), config.generates and config.training.max_lag > 0
-        return cls(config.student, config.training, config.rollout, config.needs_rollout, teachers, overlaps)
+        """`mopd run` gives its services the placement that it chose. Where nobody has chosen, `auto` is `apart`."""
+        models, may_lag = by_model(config.teaching), config.generates and config.training.max_lag > 0
+        placement = "apart" if config.placement == "auto" else config.placement
+        return cls(config.student, config.training, config.rollout, config.needs_rollout, models, may_lag, placement)
+
+    @property
+    def overlaps(self) -> bool:
+        """False if the roles wait for each other, as they do at lag 0, in SFT and when they take turns."""
+        return self.may_lag and self.placement != "turns"
+
+    @property
+    def teachers(self) -> list[dict[str, TeacherConfig]]:
+        """Those that are started, by process."""
+        return [role.teachers for role in self.roles if role.models]
 
     @property
     def roles(self) -> list[Role]:
@@ -81,23 +101,29 @@ class Topology:
         ranks = 0 if training.device == "cpu" else training.ranks
         roles = [Role("trainer", ["training"], 1, training.device, training.memory_share, ranks, training.gpus)]
         if self.has_rollout:
-            roles.append(_serving("rollout", {"rollout": self.rollout}, {}))
-        for teachers in self.teachers:
-            roles.append(_serving("teacher", {f"teachers.{name}": teachers[name] for name in teachers}, teachers))
+            roles.append(_serving("rollout", {"rollout": self.rollout}, ()))
+        for models in _by_process(self.models, self.placement):
+            sections = {f"teachers.{name}": teacher for teachers in models for name, teacher in teachers.items()}
+            roles.append(_serving("teacher", sections, models))
         return roles
 
     def assign_gpus(self, available: int) -> dict[str, list[tuple[int, ...]]]:
-        """By role, each replica's GPUs on one machine. Roles that name none take free ones, and then share."""
+        """By role, each replica's GPUs on one machine. Roles that name none take free ones, and then share.
+
+        Under `turns`, the trainer, rollout and the teachers each start from the first free GPU.
+        """
         roles = [role for role in self.roles if role.needed_gpus is not None]
         named = {index for role in roles for index in role.indexes or ()}
         order = [index for index in range(available) if index not in named] or list(range(available))
-        assigned, taken = {}, 0
+        assigned, used = {}, Counter[str]()
         for role in roles:
             count, indexes = role.replicas * role.gpus, role.indexes
+            phase = role.kind if self.placement == "turns" else ""
             if indexes is None:
                 if role.gpus > len(order):
                     raise InputError(f"{role.key}: needs {role.gpus} GPUs at once, and {len(order)} are available")
-                indexes, taken = tuple(order[(taken + i) % len(order)] for i in range(count)), taken + count
+                indexes = tuple(order[(used[phase] + i) % len(order)] for i in range(count))
+                used[phase] += count
             elif len(indexes) != count:
                 raise InputError(f"{role.key}.gpus: lists {len(indexes)} GPUs, and its processes need {count}")
             elif max(indexes) >= available:
@@ -111,25 +137,38 @@ class Topology:
         return assigned
 
 
-def _by_process(teaching: Teaching) -> list[dict[str, TeacherConfig]]:
+def by_model(teaching: Teaching) -> list[dict[str, TeacherConfig]]:
     """The teachers to start. Adapters on one base share a copy of it, as do equal reference models."""
-    processes: dict[object, dict[str, TeacherConfig]] = {}
+    models: dict[object, dict[str, TeacherConfig]] = {}
     for name, teacher in teaching.active.items():
         if not teacher.address:
             base = teacher.model_copy(update={"adapter": None, "adapter_revision": None})
             shares = teacher.shares_base or (name in teaching.references.values() and not teacher.adapter)
             key = (base.model_dump_json(), bool(teacher.adapter)) if shares else name
-            processes.setdefault(key, {})[name] = teacher
+            models.setdefault(key, {})[name] = teacher
+    return list(models.values())
+
+
+def _by_process(
+    models: Sequence[Mapping[str, TeacherConfig]], placement: Placement
+) -> list[list[Mapping[str, TeacherConfig]]]:
+    """Models take turns in one process if their `engine`, `replicas` and `gpus` are equal, and mopd runs them."""
+    processes: dict[object, list[Mapping[str, TeacherConfig]]] = {}
+    for number, teachers in enumerate(models):
+        first = next(iter(teachers.values()))
+        is_alone = placement == "apart" or first.engine.capabilities.url
+        key = number if is_alone else first.model_dump_json(include={"engine", "replicas", "gpus"})
+        processes.setdefault(key, []).append(teachers)
     return list(processes.values())
 
 
 def _serving(
     kind: Literal["rollout", "teacher"],
     sections: Mapping[str, RolloutConfig | TeacherConfig],
-    teachers: Mapping[str, TeacherConfig],
+    models: Sequence[Mapping[str, TeacherConfig]],
 ) -> Role:
     first = next(iter(sections.values()))
     can = first.engine.capabilities
     return Role(
-        kind, list(sections), first.replicas, can.device, can.memory_share, can.gpus, first.gpus, first.engine, teachers
+        kind, list(sections), first.replicas, can.device, can.memory_share, can.gpus, first.gpus, first.engine, models
     )

@@ -27,6 +27,7 @@ MAY_CHANGE = (
     "restarts",
     "on_change",
     "log_level",
+    "placement",
     "buffer.*",
     "timeouts.*",
     "tracking.*",

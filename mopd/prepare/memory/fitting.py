@@ -73,7 +73,7 @@ def changed(topology: Topology, settings: Settings) -> Topology:
         student=section("student", topology.student),
         training=section("training", topology.training),
         rollout=section("rollout", topology.rollout),
-        teachers=[{name: section(f"teachers.{name}", each[name]) for name in each} for each in topology.teachers],
+        models=[{name: section(f"teachers.{name}", each[name]) for name in each} for each in topology.models],
     )
 
 

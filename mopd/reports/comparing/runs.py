@@ -32,6 +32,7 @@ NOT_SETTINGS = (
     "mirror",
     "on_change",
     "log_level",
+    "placement",
     "buffer.namespace",
     "tracking.*",
     "*.address",
