@@ -29,6 +29,7 @@ class Served:
     adapters: Mapping[str, str] = field(default_factory=dict)  # teachers', by the name that calls select them with
     frozen: bool = False  # no version will be loaded into it
     reports_routes: bool = False  # requests may have a `routes_from`
+    takes_turns: bool = False  # it may be asked to `release` its device
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +128,15 @@ class Engine(Protocol):
 
         Raises UnavailableError if the version is gone, or not yet whole.
         """
+
+    async def release(self) -> None:
+        """Frees its device's memory, and keeps its weights elsewhere. Only an engine that `takes_turns` is asked to.
+
+        No call is in flight, and none comes before `resume`. Both may be repeated, and work before `run` has begun.
+        """
+
+    async def resume(self) -> None:
+        """Takes its device's memory again, with the weights that it had."""
 
 
 def check_request(request: Request, tokenizer: Tokenizer, context: int) -> None:

@@ -68,6 +68,11 @@ class Attached:
         finally:
             await self._server.close()
 
+    async def release(self) -> None:
+        """Its server is on none of the run's devices."""
+
+    resume = release
+
     async def load(self, folder: Path, version: int, drain: bool = False) -> None:
         raise ValueError("an OpenAI-compatible server takes no new weights")
 
