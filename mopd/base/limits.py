@@ -1,6 +1,10 @@
 """The limits beyond which mopd refuses a file, a template or a request. docs/reliability.md lists them."""
 
 ROW_CHARACTERS = 10**8  # of a data file's line, row or cell, once it is decompressed
+IMAGE_BYTES = 2**25  # of an image's file
+IMAGE_PIXELS = 2**26
+IMAGES = 256  # of one row
+IMAGE_SECONDS = 30  # to fetch one
 CONFIG_VALUES = 200_000  # keys and values, with every alias written out
 CONFIG_CHARACTERS = 2**22  # of those keys and values, and the bytes of their file
 TEMPLATE_SECONDS = 2  # of CPU time, for one rendering

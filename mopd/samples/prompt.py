@@ -1,5 +1,6 @@
 """What a model reads before it writes or scores a response."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -8,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from mopd.base.arrays import Array
 from mopd.data import Messages
+from mopd.data.images import Image, images_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +19,13 @@ class Prompt:
     ids: Array  # [P]
     # A digest of whatever the model reads beside the ids. It is empty for text, which the ids say all about.
     key: bytes = b""
+    # In the order of their tokens, which `ids` holds as the model's processor writes them. In SFT on several turns, the
+    # tokens of the last ones may be in the response.
+    images: tuple[Image, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.images and not self.key:
+            object.__setattr__(self, "key", hashlib.sha256("".join(i.digest for i in self.images).encode()).digest())
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -49,4 +58,4 @@ class Encoder(Protocol):
 
 def make_prompt(said: str | Messages, tokenizer: Encoder) -> Prompt:
     """Raises ValueError if the tokenizer's chat template cannot express what was said."""
-    return Prompt(tokenizer.encode_prompt(said))
+    return Prompt(tokenizer.encode_prompt(said), images=images_of(said))

@@ -1,0 +1,126 @@
+"""An image, known by the digest of its file's bytes, and decoded once in a process.
+
+A message shows images if it has the key `images`. Its `content` then has one `<image>` mark for each, in their order.
+In any other message, that mark is ordinary text.
+"""
+
+import hashlib
+import io
+import stat
+import threading
+import warnings
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mopd.base import limits
+
+if TYPE_CHECKING:
+    from PIL.Image import Image as Picture
+
+MARK, IMAGES = "<image>", "images"
+# Pillow reads many more, some of them by running another program.
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+DECODED_BYTES = 2**28  # of the pictures that a process keeps
+
+
+@dataclass(frozen=True)
+class Image:
+    """Its methods raise ValueError if the file is missing, broken or too large, or no longer has this digest."""
+
+    digest: str  # SHA-256, in hexadecimal
+    source: Path | bytes = field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, source: Path | bytes) -> "Image":
+        return cls(hashlib.sha256(_read(source)).hexdigest(), source)
+
+    def data(self) -> bytes:
+        """The bytes of its file."""
+        data = _read(self.source)
+        if isinstance(self.source, Path) and hashlib.sha256(data).hexdigest() != self.digest:
+            raise ValueError(f"{_name(self.source)} has changed since its row was read")
+        return data
+
+    def picture(self) -> "Picture":
+        """It is turned upright by its EXIF tag, and keeps its mode, so that a model's processor sees any transparency.
+
+        Callers share it, and must not change it.
+        """
+        return _pictures.get(self)
+
+
+def images_of(said: str | Iterable[Mapping[str, Any]]) -> tuple[Image, ...]:
+    return () if isinstance(said, str) else tuple(image for message in said for image in message.get(IMAGES, ()))
+
+
+def parts_of(message: Mapping[str, Any]) -> list[str | Image]:
+    """A message's texts and images, in their order. No text is empty, unless it is the only part."""
+    if not (images := message.get(IMAGES)):
+        return [message["content"]]
+    first, *texts = message["content"].split(MARK)
+    if len(texts) != len(images):
+        raise ValueError(f"a message has {len(texts)} `{MARK}` marks and {len(images)} images")
+    return [part for part in (first, *(part for pair in zip(images, texts, strict=True) for part in pair)) if part]
+
+
+def _name(source: Path | bytes) -> str:
+    return f"the image {source}" if isinstance(source, Path) else "an image"
+
+
+def _read(source: Path | bytes) -> bytes:
+    try:
+        if isinstance(source, Path) and not stat.S_ISREG(source.stat().st_mode):  # A pipe or a device may never end.
+            raise ValueError(f"{_name(source)} is not a file")
+        if (len(source) if isinstance(source, bytes) else source.stat().st_size) > limits.IMAGE_BYTES:
+            raise ValueError(f"{_name(source)} is larger than the limit of {limits.IMAGE_BYTES:,} bytes; shrink it")
+        return source if isinstance(source, bytes) else source.read_bytes()
+    except OSError as error:
+        raise ValueError(f"cannot read {_name(source)}: {error.strerror}") from error
+
+
+def _decode(image: Image) -> "Picture":
+    from PIL import Image as Pillow
+    from PIL import ImageOps
+
+    data, name = image.data(), _name(image.source)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Pillow warns of large images, and of odd EXIF tags.
+            picture = Pillow.open(io.BytesIO(data), formats=FORMATS)
+            if picture.width * picture.height > limits.IMAGE_PIXELS:
+                raise Pillow.DecompressionBombError
+            picture.load()
+            return ImageOps.exif_transpose(picture)  # It is a copy, which does not hold on to the file's bytes.
+    except Pillow.DecompressionBombError:
+        raise ValueError(f"{name} has more than the limit of {limits.IMAGE_PIXELS:,} pixels; shrink it") from None
+    except Pillow.UnidentifiedImageError:
+        raise ValueError(f"{name} is damaged, or in none of the formats {', '.join(FORMATS)}; replace it") from None
+    except Exception as error:  # Pillow's decoders raise errors of many types.
+        raise ValueError(f"{name} is damaged ({error}); replace it") from error
+
+
+class _Pictures:
+    """The pictures that were used last, up to a number of bytes."""
+
+    def __init__(self) -> None:
+        self._kept, self._held, self._lock = OrderedDict[str, "Picture"](), 0, threading.Lock()
+
+    def get(self, image: Image) -> "Picture":
+        with self._lock:
+            if image.digest not in self._kept:
+                self._kept[image.digest] = _decode(image)
+                self._held += _bytes(self._kept[image.digest])
+            self._kept.move_to_end(image.digest)
+            while self._held > DECODED_BYTES and len(self._kept) > 1:
+                self._held -= _bytes(self._kept.popitem(last=False)[1])
+            return self._kept[image.digest]
+
+
+def _bytes(picture: "Picture") -> int:
+    """Pillow takes up to four for a pixel, and about a page for the rest."""
+    return 4 * picture.width * picture.height + 4096
+
+
+_pictures = _Pictures()
