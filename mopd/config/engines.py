@@ -37,6 +37,7 @@ class Capabilities:
     gpus: int | None = 0  # for each replica; None if its `device` names one of the machine's GPUs
     memory_share: float | None = None  # of each GPU
     fills_share: bool = False  # It takes its whole share for a cache, in processes apart from the service's.
+    takes_turns: bool = False  # It can release its device's memory, and resume.
     # Settings of these names, which the memory plan may change. They are None if the engine has no such setting.
     cache_tokens: int | None = None
     tensor_parallel: int | None = None
@@ -101,6 +102,7 @@ class TorchEngineConfig(EngineConfig):
             device=self.device,
             gpus=None if ":" in self.device else int(self.device != "cpu"),
             memory_share=self.memory_share,
+            takes_turns=True,
             cache_tokens=self.cache_tokens,
             loads_tensors=True,
             reads_hub_layout=False,
@@ -138,6 +140,7 @@ class SglangEngineConfig(EngineConfig):
             tensor_parallel=self.tensor_parallel,
             memory_share=self.memory_share or SGLANG_SHARE,
             fills_share=True,
+            takes_turns=True,
             joins_broadcast=True,
             reports_routes=True,
         )

@@ -23,6 +23,18 @@ def engine_can_do_it(rollout: RolloutConfig, student: StudentConfig) -> None:
         raise ValueError(f"rollout.weights: {rollout.weights} {rollout.weight_route.refusal}")
 
 
+def roles_can_take_turns(rollout: RolloutConfig, teachers: Mapping[str, TeacherConfig]) -> None:
+    if rollout.weight_route.collective:
+        raise ValueError(
+            f"rollout.weights: {rollout.weights} needs the trainer and rollout on GPUs at once, and with "
+            "`placement: turns` they never are; use disk"
+        )
+    engines = {"rollout": rollout.engine} | {f"teachers.{n}": t.engine for n, t in teachers.items() if not t.address}
+    for key, engine in engines.items():
+        if not ((can := engine.capabilities).takes_turns or can.url):
+            raise ValueError(f"{key}.engine: it cannot release its memory, as `placement: turns` needs; use torch")
+
+
 def routes_are_reported(rollout: RolloutConfig, phase: Phase) -> None:
     if not phase.needs.samples:
         raise ValueError(f"training.replay_routes: {phase.objective.type} samples nothing, so has no routes; remove it")

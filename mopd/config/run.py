@@ -51,6 +51,8 @@ class RunConfig(Section):
     placement: Literal["auto"] | Placement = "auto"
     """Whether the teachers, or all roles, [take turns](gpus.md#placing-the-roles) on their GPUs. `auto` takes the
     fastest placement that fits."""
+    check_memory: bool = True
+    """Whether a run that does not fit by [the memory plan](gpus.md#memory) is refused."""
     student: StudentConfig
     """The model that is trained."""
     teachers: Annotated[dict[Name, TeacherConfig], AfterValidator(with_references)] = Field(default_factory=dict)
@@ -213,6 +215,8 @@ class RunConfig(Section):
     def _sections_agree(self) -> Self:
         phase = first = self.phase
         rules.engine_can_do_it(self.rollout, self.student)
+        if self.placement == "turns":
+            rules.roles_can_take_turns(self.rollout, phase.teaching.active)
         if self.training.replay_routes:
             rules.routes_are_reported(self.rollout, phase)
         rules.domains_are_complete(self.domains, phase)

@@ -156,7 +156,7 @@ def _by_process(
     processes: dict[object, list[Mapping[str, TeacherConfig]]] = {}
     for number, teachers in enumerate(models):
         first = next(iter(teachers.values()))
-        is_alone = placement == "apart" or first.engine.capabilities.url
+        is_alone = placement == "apart" or (can := first.engine.capabilities).url or not can.takes_turns
         key = number if is_alone else first.model_dump_json(include={"engine", "replicas", "gpus"})
         processes.setdefault(key, []).append(teachers)
     return list(processes.values())

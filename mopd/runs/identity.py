@@ -28,6 +28,7 @@ MAY_CHANGE = (
     "on_change",
     "log_level",
     "placement",
+    "check_memory",
     "buffer.*",
     "timeouts.*",
     "tracking.*",

@@ -33,6 +33,7 @@ NOT_SETTINGS = (
     "on_change",
     "log_level",
     "placement",
+    "check_memory",
     "buffer.namespace",
     "tracking.*",
     "*.address",
