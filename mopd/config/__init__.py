@@ -1,6 +1,6 @@
 """A run's configuration. Every service reads the same one. Each key's docstring is its entry in the reference."""
 
-from mopd.config.base import Gpus, Name, Placement, Section, Seed, Text
+from mopd.config.base import Gpus, Name, Placement, Quantization, Section, Seed, Text
 from mopd.config.domains import DatasetConfig, DomainConfig, FieldsConfig, HintConfig, as_text
 from mopd.config.engines import (
     Capabilities,
@@ -66,6 +66,7 @@ __all__ = [
     "OpenaiEngineConfig",
     "Placement",
     "PpoConfig",
+    "Quantization",
     "ReferenceKlConfig",
     "RolloutConfig",
     "RunConfig",

@@ -11,6 +11,7 @@ Text = Annotated[str, Field(min_length=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**62)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Precision = Literal["auto", "float32", "bfloat16"]
+Quantization = Literal["nf4", "int8"]
 # Either the number of GPUs for each replica, or the GPU indexes for all of a service's replicas.
 Gpus = NonNegativeInt | tuple[NonNegativeInt, ...]
 # From the fastest to the one that needs the least GPU memory.

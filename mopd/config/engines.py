@@ -46,6 +46,7 @@ class Capabilities:
     joins_broadcast: bool = False  # It can receive new weights in a process group with the trainer.
     reads_hub_layout: bool = True  # False if it takes the names and layouts that transformers has in memory
     applies_any_adapter: bool = False  # also one that is more than plain LoRA, or that trains experts or token rows
+    quantizes: bool = False  # It applies a model's `quantize`, exactly as the trainer does.
     reports_routes: bool = False  # A generation can say which experts each token went to.
 
     scores: bool = True  # False if it only writes answers
@@ -107,6 +108,7 @@ class TorchEngineConfig(EngineConfig):
             loads_tensors=True,
             reads_hub_layout=False,
             applies_any_adapter=True,
+            quantizes=True,
             reports_routes=True,
             scores_at_any_temperature=True,
         )

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from mopd.config.base import Gpus, Section, Text
+from mopd.config.base import Gpus, Quantization, Section, Text
 from mopd.config.engines import TeacherEngine, TorchEngineConfig
 
 REFERENCE_SUFFIX = "-reference"
@@ -31,6 +31,8 @@ class ModelConfig(Section):
     """The branch, tag or commit of `tokenizer`."""
     trust_remote_code: bool = False
     """Whether to run the Python code that comes with the model."""
+    quantize: Quantization | None = None
+    """[Quantises](models.md#quantisation) the frozen base of `lora`."""
 
 
 class LoraConfig(Section):
@@ -64,6 +66,12 @@ class StudentConfig(ModelConfig):
     lora: LoraConfig | None = None
     """Trains a LoRA adapter on the frozen model. Write `{}` for the default settings."""
 
+    @model_validator(mode="after")
+    def _quantizes_only_a_frozen_base(self) -> Self:
+        if self.quantize and not self.lora:
+            raise ValueError("quantised weights cannot be trained; add `lora: {}`, or remove `quantize`")
+        return self
+
 
 class ExtrapolateConfig(Section):
     reference: Text
@@ -83,6 +91,8 @@ class TeacherConfig(Section):
     """The branch, tag or commit of `tokenizer`."""
     trust_remote_code: bool = False
     """Whether to run the Python code that comes with the teacher's model."""
+    quantize: Quantization | None = None
+    """[Quantises](models.md#quantisation) the teacher."""
     adapter: Text | None = None
     """The folder or Hub id of a [LoRA adapter](models.md#adapters-as-teachers) to apply to `model`."""
     adapter_revision: Text | None = None
@@ -116,6 +126,13 @@ class TeacherConfig(Section):
             raise ValueError("give the teacher a `model` or an `address`")
         if self.adapter and not self.has_weights:
             raise ValueError("an openai engine loads no `adapter`; name the server's own in engine.served_model")
+        if self.quantize and not self.model:
+            raise ValueError("`quantize` needs a `model`; set it in the config of the service at `address`")
+        if self.quantize and not (engine := self.engine.capabilities).quantizes:
+            raise ValueError(
+                f"{engine.name} cannot apply `quantize`; use the torch engine, "
+                "or remove it and serve a model whose files are quantised"
+            )
         return self
 
     def on_base(self, model: str, revision: str | None, tokenizer: str | None) -> Self:

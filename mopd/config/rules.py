@@ -21,6 +21,11 @@ def engine_can_do_it(rollout: RolloutConfig, student: StudentConfig) -> None:
         raise ValueError("rollout.replicas: replicas would overwrite each other's weights at one engine.url; use 1")
     if not rollout.weight_route.suits(engine) or (student.lora and not rollout.weight_route.takes_adapters):
         raise ValueError(f"rollout.weights: {rollout.weights} {rollout.weight_route.refusal}")
+    if student.quantize and not engine.quantizes:
+        raise ValueError(
+            f"student.quantize: {engine.name} would not sample from the base that the trainer has; "
+            "set rollout.engine.type to torch, or remove it"
+        )
 
 
 def roles_can_take_turns(rollout: RolloutConfig, teachers: Mapping[str, TeacherConfig]) -> None:
