@@ -15,6 +15,8 @@ from pathlib import Path
 
 import psutil
 
+# The chart sets this variable in a container that was given GPUs, so that it fails if torch cannot use them.
+GPUS_VARIABLE = "MOPD_GPUS"
 PORTS = range(20_000, 32_000)  # These lie below the ephemeral range, so no outgoing connection takes one.
 CLAIMS = 128  # how many of its latest ports a process keeps from the others
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's names for two of malloc's settings

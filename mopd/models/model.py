@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from mopd.base.arrays import Array
 from mopd.base.errors import InputError
 from mopd.base.logs import log
+from mopd.base.system import GPUS_VARIABLE
 from mopd.models import cores, devices, fast_paths, longrope
 from mopd.models.architecture import Architecture
 from mopd.models.batch import Answered, Batch, Pair
@@ -38,8 +39,6 @@ IMPOSSIBLE = -1e9
 SEES_PADDING = ("recurrent_gemma",)
 # transformers 5.19, which SGLang pins, has the older names.
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-# The chart sets this variable in a container that was given GPUs, so that it fails if torch cannot use them.
-GPUS_VARIABLE = "MOPD_GPUS"
 
 
 def pick_device(name: str) -> torch.device:

@@ -38,6 +38,7 @@ def argument_parser(service: str) -> argparse.ArgumentParser:
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=int, default=PORTS[service], help="gRPC (default: %(default)s)")
     parser.add_argument("--http-port", type=int, default=0, help="probes and metrics (default: any free port)")
+    parser.add_argument("--http-host", default="", help="the address of that port (default: --host)")
     parser.add_argument("--log-file", type=Path, help="append here instead of standard error")
     parser.add_argument("--exit-with-stdin", action="store_true", help="exit when standard input closes")
     return parser
@@ -65,7 +66,7 @@ def run_service(
         show_room(config.output)
         if has_token:
             os.environ[TOKEN_VARIABLE], _ = share_token(RunFolder(config.output))
-        main(config, Ports(args.host, args.port, args.http_port))
+        main(config, Ports(args.host, args.port, args.http_port, args.http_host))
         log.info("stopped", **LAST_WORDS)
     except Exception as error:
         fail(error)

@@ -36,6 +36,7 @@ class Ports:
     host: str = "127.0.0.1"
     grpc: int = 0
     http: int = 0
+    http_host: str = ""  # if it is not `host`
 
 
 class Host:
@@ -80,11 +81,12 @@ class Host:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["Host"]:
+        host = self.ports.http_host or self.ports.host
         try:
-            listener = socket.create_server((self.ports.host, self.ports.http))
+            listener = socket.create_server((host, self.ports.http))
         except OSError as error:
-            raise RunError(f"cannot listen on {self.ports.host}:{self.ports.http}: {error.strerror}") from error
-        self.http_address = f"{self.ports.host}:{listener.getsockname()[1]}"
+            raise RunError(f"cannot listen on {host}:{self.ports.http}: {error.strerror}") from error
+        self.http_address = f"{host}:{listener.getsockname()[1]}"
         web = _WebServer(uvicorn.Config(self._app(), log_config=None, access_log=False, lifespan="off"))
         serving = asyncio.create_task(web.serve([listener]))
         try:

@@ -9,12 +9,12 @@ import yaml
 from kube import CHART, ROOT, component, of_kind, render, run
 
 from launch.sites import plan
+from mopd.base.system import GPUS_VARIABLE
 from mopd.config import ObjectiveConfig
 from mopd.config.config_file import build_config, load_config
 from mopd.demo import puzzle_recipe
 from mopd.launch.cluster.plan import make_plan
 from mopd.launch.cluster.site import load_site
-from mopd.models.model import GPUS_VARIABLE
 from mopd.rpc.process import argument_parser
 
 FILES = sorted(CHART.glob("values*.yaml"))

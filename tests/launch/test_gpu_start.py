@@ -16,13 +16,14 @@ from structlog.testing import capture_logs
 from architectures import write_architecture
 from mopd import hub
 from mopd.base.errors import InputError, RunError
+from mopd.base.system import GPUS_VARIABLE
 from mopd.config import SglangEngineConfig, TimeoutsConfig
 from mopd.engines import backend_of
 from mopd.engines.sglang import nccl
 from mopd.engines.sglang.server import SglangServer
 from mopd.launch.pods import gpus
 from mopd.models import devices
-from mopd.models.model import GPUS_VARIABLE, pick_device
+from mopd.models.model import pick_device
 from mopd.prepare.checks.check import check
 from mopd.prepare.checks.kernels import check_kernels
 from mopd.prepare.memory.estimate import GIB

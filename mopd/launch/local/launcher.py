@@ -15,9 +15,8 @@ import grpc
 from mopd.base.errors import InputError, Interrupted, MopdError, Signalled
 from mopd.base.run_folder import TRAINER_LOCK, RunFolder, lock, read_document, write_document
 from mopd.config import RunConfig
-from mopd.config.config_file import Tree, build_config, dump_config
 from mopd.evaluation.verdict import not_measured
-from mopd.launch.local.layout import HOST, Layout, lay_out
+from mopd.launch.local.layout import HOST, lay_out
 from mopd.launch.local.nursery import Nursery
 from mopd.launch.local.processes import Process
 from mopd.launch.local.reporter import TERMINAL, Reporter
@@ -43,7 +42,7 @@ def launch(
         before = folder.read_summary()
         try:
             layout = lay_out(Topology.of(config), folder.logs, Path(scratch), gpus, config.timeouts.shutdown)
-            _write_config(config.model_dump(mode="json", exclude_unset=True), layout)
+            layout.write_config(config)
             restarts, patience = config.restarts, config.timeouts.watchdog
             with (
                 _token(folder) as token,
@@ -58,11 +57,6 @@ def launch(
                     _record_end(config, error)
             raise
     return read_document(folder.summary)
-
-
-def _write_config(tree: Tree, layout: Layout) -> None:
-    home = layout.config.parent
-    layout.config.write_text(dump_config(build_config(tree, layout.overrides, "the layout", home), home), "utf-8")
 
 
 def _watch(run: Supervisor, token: str, signals: list[int], show: Show, grace: float) -> None:

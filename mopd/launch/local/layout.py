@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mopd.base.system import free_ports, usable_cores
+from mopd.config import RunConfig
+from mopd.config.config_file import build_config, dump_config
 from mopd.launch.torchrun import SHUTDOWN_VARIABLE
 from mopd.models.cores import seat_environment
 from mopd.prepare.topology import Role, Topology
@@ -41,6 +43,10 @@ class Layout:
     others: list[Service]
     config: Path  # where the services read the run's config
     overrides: list[str]  # what that file must add to it, such as their addresses
+
+    def write_config(self, config: RunConfig) -> None:
+        tree, home = config.model_dump(mode="json", exclude_unset=True), self.config.parent
+        self.config.write_text(dump_config(build_config(tree, self.overrides, "the layout", home), home), "utf-8")
 
 
 def share_cores(topology: Topology, cores: int, has_gpus: bool, scratch: Path) -> dict[str, list[dict[str, str]]]:

@@ -32,9 +32,9 @@ class Supervisor:
     def trainer(self) -> Process:
         return self._processes[self._layout.trainer.name]
 
-    def start(self) -> None:
+    def start(self, with_trainer: bool = True) -> None:
         # The trainer comes last, so that when it fails because another service did, that service is blamed.
-        for service in (*self._layout.others, self._layout.trainer):
+        for service in (*self._layout.others, *[self._layout.trainer] * with_trainer):
             self._start(service)
 
     def close(self) -> None:
@@ -52,11 +52,12 @@ class Supervisor:
             self._restarts.clear()
         for name, process in list(self._processes.items()):
             process.examine()
-            if process.status or (process is not self.trainer and process.status == 0):
+            is_trainer = process.service is self._layout.trainer
+            if process.status or (not is_trainer and process.status == 0):
                 self._replace(name, process.failure())
             elif process.is_frozen():
                 self._replace(name, process.failure("is stopped, and did not come back"))
-            elif process is not self.trainer and process.is_silent(self._patience):  # Ranks watch themselves.
+            elif not is_trainer and process.is_silent(self._patience):  # Ranks watch themselves.
                 self._replace(name, process.failure(f"answered no health check for {self._patience:g} s"))
 
     def _replace(self, name: str, failure: MopdError) -> None:
