@@ -37,6 +37,7 @@ class Capabilities:
     gpus: int | None = 0  # for each replica; None if its `device` names one of the machine's GPUs
     memory_share: float | None = None  # of each GPU
     fills_share: bool = False  # It takes its whole share for a cache, in processes apart from the service's.
+    prefetches: bool = False  # Its weights may be copied to the device while another teacher's are at work there.
     takes_turns: bool = False  # It can release its device's memory, and resume.
     # Settings of these names, which the memory plan may change. They are None if the engine has no such setting.
     cache_tokens: int | None = None
@@ -96,6 +97,8 @@ class TorchEngineConfig(EngineConfig):
     kept_tokens: NonNegativeInt = 32_768
     """Further room, in tokens, for the KV caches of episodes [between two
     turns](environments.md#the-cache-between-turns). The memory plan does not count it."""
+    prefetch: bool = True
+    """Whether teachers that take turns keep room for two models, to copy the next while one scores."""
 
     @property
     def capabilities(self) -> Capabilities:
@@ -104,6 +107,7 @@ class TorchEngineConfig(EngineConfig):
             gpus=None if ":" in self.device else int(self.device != "cpu"),
             memory_share=self.memory_share,
             takes_turns=True,
+            prefetches=self.prefetch,
             cache_tokens=self.cache_tokens,
             loads_tensors=True,
             reads_hub_layout=False,

@@ -119,7 +119,7 @@ class FrozenModels:
             return self.trained()
         settings = sampling.model_dump(exclude=NOT_OF_AN_ANSWER) | {"merge_stops": bool(sampling.merge_stops)}
         server = engine.capabilities.url and self._run  # mopd does not know how that server was started.
-        parts = files, engine.model_dump(exclude={"memory_share"}), on_cpu, server, settings, self._software
+        parts = files, engine.model_dump(exclude={"memory_share", "prefetch"}), on_cpu, server, settings, self._software
         name = f"{digest(*parts)}.jsonl"
         others = (folder / name for folder in self._earlier)
         return KnownAnswers(self._run, answers_folder(self._folder.root) / name, others, self._check)
