@@ -19,8 +19,11 @@ VARIABLE = "MOPD_SEAT"
 
 
 def seat_environment(folder: Path, cores: int, seats: int, number: int) -> dict[str, str]:
-    """For the process that has seat `number`. Under torchrun, the ranks have that seat and the following ones."""
-    return {VARIABLE: json.dumps([str(folder), cores, seats, number])}
+    """For the process that has seat `number`. Under torchrun, the ranks have that seat and the following ones.
+
+    torchrun sets each rank's own LOCAL_RANK. One that was inherited from the launcher would move a service's seat.
+    """
+    return {VARIABLE: json.dumps([str(folder), cores, seats, number]), "LOCAL_RANK": "0"}
 
 
 class Seat:

@@ -1,6 +1,8 @@
 """A checkpoint is written from the live tensors while the next update's gradient is computed."""
 
 import errno
+from threading import Timer
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from mopd.runs.checkpoint_files import StoredTensors
 from mopd.runs.export import Live, export
 from mopd.runs.tracking import Trackers
 from mopd_trainer import tensor_writer
+from mopd_trainer.loop import train
 from mopd_trainer.records import record as record_module
 from mopd_trainer.records.history import History
 from overlap_worker import check_overlap, held_writer
@@ -50,6 +53,17 @@ def test_a_write_that_fails_frees_the_optimiser_is_raised_and_leaves_nothing(sav
     with pytest.raises(RunError, match=r"cannot write .*update-000004: .*No space left"):
         saved.checkpoints.settle()
     assert sorted(path.name for path in saved.folder.checkpoints.iterdir()) == [f"update-00000{i}" for i in (1, 2, 3)]
+
+
+def test_a_crash_waits_for_the_checkpoint_that_is_being_written(saved):
+    trainer = Mock(shutdown_seconds=600, saver=Mock(checkpoints=saved.checkpoints))
+    with held_writer() as release:
+        saved.checkpoints.save(History(update=4), in_background=True)
+        trainer.publish.side_effect = torch.OutOfMemoryError
+        Timer(0.2, release).start()
+        with pytest.raises(torch.OutOfMemoryError):
+            train(trainer)
+        assert saved.folder.checkpointed_updates() == [1, 2, 3, 4]
 
 
 def test_a_tied_head_is_stored_once_and_a_live_export_is_the_checkpoints(tmp_path, models):

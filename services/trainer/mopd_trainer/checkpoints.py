@@ -9,7 +9,7 @@ import os
 import shutil
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -131,6 +131,11 @@ class Checkpoints:
             self._saving = None
             commit.result()
             self._ranks.lead(lambda: record_checkpoint(self._folder))  # Only this thread writes the manifest.
+
+    def linger(self, seconds: float) -> None:
+        """Gives the last `save` time to be committed, after a crash. It needs no other rank's main thread."""
+        if commit := self._saving and self._saving.commit:
+            wait([commit], seconds)
 
     def prune(self, best: int | None, in_use: Path | None, protected: Collection[int] = ()) -> None:
         for update in self._folder.checkpointed_updates()[: -self._keep] if self._ranks.leads else ():
