@@ -81,10 +81,11 @@ class Versions:
             return {}
         for number in set(self._kept).difference(wanted):
             self._kept.pop(number, None)
-        own = ((name, tensor) for name, tensor in self._policy.items() if self._ranks.rank in self._boxes[name])
+        names = (name for name in self._policy if self._ranks.rank in self._boxes[name])
+        own = ((name, sharding.local(self._policy[name].detach())) for name in names)
         slices = self._kept[number := next(self._numbers)] = _Slices(
-            (name, sharding.local(tensor.detach()).to(self._dtype).to("cpu", copy=copy).contiguous())
-            for name, tensor in own
+            (name, part.to(self._dtype).to("cpu", copy=copy and part.dtype == self._dtype).contiguous())
+            for name, part in own
         )
         self._ranks.gather(None)  # Rank 0 must not ask for slices that are not there yet.
         return LazySnapshot(self._outline, partial(self._fetch, number, slices)) if self._ranks.leads else {}
