@@ -6,9 +6,8 @@ import pytest
 import transformers
 
 from mopd.models.shape import outline
-from mopd.prepare.memory.estimate import host_bytes
 from mopd.prepare.memory.trainer_memory import trainer_tensors
-from mopd.prepare.topology import Topology
+from planning import host_bytes
 
 
 def check_plan(folder, kind, sizes, lora, **training):
@@ -23,4 +22,4 @@ def check_plan(folder, kind, sizes, lora, **training):
     traced, host = trace(config, 4096)
     planned = trainer_tensors(config.training, outline(config.student, config.student.lora), 4096)
     assert planned == pytest.approx(traced, rel=0.15)
-    assert host * config.training.ranks == pytest.approx(host_bytes(Topology.of(config))["optimiser"], rel=1e-3)
+    assert host * config.training.ranks == pytest.approx(host_bytes(config)["optimiser"], rel=1e-3)

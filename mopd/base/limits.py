@@ -12,6 +12,7 @@ MESSAGE_SECONDS = 0.01  # more for each message of a conversation, since some te
 TEMPLATE_CHARACTERS = 2**25  # that one rendering writes, and of any value that it makes
 TEMPLATE_DIGITS = 4300  # of a number that it computes; Python prints no more
 SPARE_BYTES = 2**24  # of disk beside a checkpoint: for the tokenizer, and the logs and summary that explain a failure
+STAGING_SHARE = 0.1  # of a machine's memory; a larger checkpoint is written straight from the GPUs
 
 MESSAGE_BYTES = 2**28
 PAYLOAD_BYTES = 2**30  # one prompt's samples, put to the buffer

@@ -41,7 +41,7 @@ def check(
     else:
         config = read_config(config_path, overrides)
     from mopd.launch.changes import check_next_run
-    from mopd.prepare.checks.machine import Hardware
+    from mopd.prepare.checks.placement import Hardware
 
     # Pods run on other machines, whose memory is planned only if --gpus describes them.
     hardware = Hardware(gpus or 0, gpu_memory * 2**30) if gpus or for_pods else None
@@ -58,6 +58,8 @@ def check(
         terminal.out.print()
     if findings.may_lack_memory:
         terminal.out.print(f"{config_path} is valid, but may run out of memory; see the warnings.", style="yellow")
+    elif findings.lacks_weights:
+        terminal.out.print(f"{config_path} is valid and fits, but lacks weights; see the warnings.", style="yellow")
     else:
         terminal.out.print(f"{config_path} is ready to run.", style="green")
 

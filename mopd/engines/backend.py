@@ -50,14 +50,13 @@ class Backend(ABC, Generic[Settings]):
         """
         return False
 
-    def least_bytes(self, shape: Shape, sample_tokens: int, requests: int | None) -> float:
-        """The tensors that it needs on each of its GPUs. By default, those are the weights and one sample's cache.
+    def working_bytes(self, shape: Shape, sample_tokens: int, requests: int | None) -> float:
+        """What it needs on each of its GPUs beside the weights. By default, that is one sample's cache.
 
         `requests` is the most answers that it is asked for at once, if there is a limit.
         """
         assert isinstance(self.config, EngineConfig), "an engine that has GPUs has a precision"
-        row = shape.row_bytes(sample_tokens, self.config.value_bytes)
-        return (shape.parameters * self.config.value_bytes + row) / (self.config.capabilities.gpus or 1)
+        return shape.row_bytes(sample_tokens, self.config.value_bytes) / (self.config.capabilities.gpus or 1)
 
     def check_machine(self, key: str) -> None:
         """Whether this machine has the devices and programs that it needs."""

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from mopd.base.errors import InputError
 from mopd.base.run_folder import TRAINER_LOCK, RunFolder, lock, read_document, readable_lines
-from mopd.config import RunConfig
+from mopd.config import Placement, RunConfig
 from mopd.runs.dividing import count_updates
 from mopd.runs.identity import Decision, decide, refuse_fewer_updates
 from mopd.runs.manifest import add_to_manifest, reopen
@@ -13,18 +13,18 @@ from mopd.runs.provenance import describe_local_models
 
 if TYPE_CHECKING:
     from mopd.prepare.checks.check import Findings
-    from mopd.prepare.checks.machine import Hardware
+    from mopd.prepare.checks.placement import Hardware
 
 
-def preflight(config: RunConfig, starts: bool) -> tuple[list[str], int]:
-    """Returns the checks' warnings and the number of GPUs. If the run `starts` next, it also takes its output folder.
+def preflight(config: RunConfig, starts: bool) -> tuple[list[str], int, Placement]:
+    """Returns the warnings, the number of GPUs and the placement. If the run `starts` next, it takes its output folder.
 
     A launcher calls this in a process of its own, since it would otherwise hold torch's 300 MB all run long.
     """
     import torch
 
-    warnings = check_next_run(config, patient=True).warnings
-    return warnings + (take_output(config) if starts else []), torch.cuda.device_count()
+    findings = check_next_run(config, patient=True)
+    return findings.warnings + (take_output(config) if starts else []), torch.cuda.device_count(), findings.placement
 
 
 def check_next_run(

@@ -144,14 +144,17 @@ def may_untie(adapter: str) -> bool:
 
 
 def _beyond(adapter: str, options: set[str], is_known: Callable[[str], bool]) -> str | None:
+    return odd_option(adapter, options=options) or _odd_tensor(adapter, is_known)
+
+
+def odd_option(adapter: str, revision: str | None = None, options: set[str] = PLAIN_OPTIONS) -> str | None:
+    """The part of `unusual` that needs only the adapter's config."""
     import peft
 
-    settings, usual = read_adapter_config(adapter).to_dict(), peft.LoraConfig().to_dict()
+    settings, usual = read_adapter_config(adapter, revision).to_dict(), peft.LoraConfig().to_dict()
     if settings["init_lora_weights"] not in (True, False, "gaussian"):
         return f"init_lora_weights={settings['init_lora_weights']}"
-    if option := next((k for k, v in settings.items() if k not in options and v and v != usual.get(k)), None):
-        return str(option)
-    return _odd_tensor(adapter, is_known)
+    return next((str(k) for k, v in settings.items() if k not in options and v and v != usual.get(k)), None)
 
 
 def _odd_tensor(adapter: str, is_known: Callable[[str], bool]) -> str | None:

@@ -86,6 +86,11 @@ def weight_bytes(module: Any, kind: Quantization | None, value_bytes: int) -> in
     return others * value_bytes + sum(tensor.nbytes for tensor in packed)
 
 
+def unpacked_values(module: Any) -> int:
+    """The most weights that a pass has unpacked at one time, once the model is quantised."""
+    return max((part.weight.numel() for part in quantizable(module)), default=0)
+
+
 def quantizable(module: Any) -> list[Any]:
     """The layers that transformers would quantise. An adapter's own are not among them."""
     from transformers.quantizers import HfQuantizer

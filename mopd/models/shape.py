@@ -11,6 +11,7 @@ from mopd.config import LoraConfig, ModelConfig
 from mopd.models import lora
 from mopd.models.architecture import Architecture, blocks
 from mopd.models.cache_sizes import LayerCache
+from mopd.models.packed.packing import can_pack
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Shape:
     width: int
     experts_per_token: int
     caches: tuple[LayerCache, ...]
+    packs: bool
 
     def row_bytes(self, tokens: float, value_bytes: int) -> float:
         """What decoding keeps of a sequence that has room for so many tokens."""
@@ -53,4 +55,5 @@ def shape_of(module: Any) -> Shape:
         width=architecture.text.hidden_size,
         experts_per_token=architecture.experts_per_token or 0,
         caches=tuple(map(LayerCache.of, architecture.layers)),
+        packs=can_pack(architecture),
     )

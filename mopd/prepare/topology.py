@@ -6,7 +6,8 @@ _topology.tpl, and a test holds it to these.
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from mopd.base.errors import InputError
@@ -19,6 +20,7 @@ from mopd.config import (
     TeacherConfig,
     TeacherEngineConfig,
     TrainingConfig,
+    rules,
 )
 from mopd.config.teaching import Teaching
 
@@ -85,6 +87,16 @@ class Topology:
         return cls(config.student, config.training, config.rollout, config.needs_rollout, models, may_lag, placement)
 
     @property
+    def alternatives(self) -> list[Self]:
+        """These roles in each placement that they can have, from the fastest to the most frugal."""
+        found = [replace(self, placement="apart"), replace(self, placement="teacher_turns")]
+        found = found[: 1 + (len(found[1].teachers) < len(self.models))]
+        with suppress(ValueError):
+            rules.roles_can_take_turns(self.rollout, {n: t for teachers in self.models for n, t in teachers.items()})
+            found += [replace(self, placement="turns")] * self.has_rollout
+        return found
+
+    @property
     def overlaps(self) -> bool:
         """False if the roles wait for each other, as they do at lag 0, in SFT and when they take turns."""
         return self.may_lag and self.placement != "turns"
@@ -110,7 +122,8 @@ class Topology:
     def assign_gpus(self, available: int) -> dict[str, list[tuple[int, ...]]]:
         """By role, each replica's GPUs on one machine. Roles that name none take free ones, and then share.
 
-        Under `turns`, the trainer, rollout and the teachers each start from the first free GPU.
+        Under `turns`, the trainer, rollout and the teachers each start from the first free GPU. Under `teacher_turns`,
+        the others leave the trainer's GPUs to it, if any remain.
         """
         roles = [role for role in self.roles if role.needed_gpus is not None]
         named = {index for role in roles for index in role.indexes or ()}
@@ -131,6 +144,10 @@ class Topology:
             assigned[role.key] = [indexes[i * role.gpus : (i + 1) * role.gpus] for i in range(role.replicas)]
             if any(len(set(gpus)) < role.gpus for gpus in assigned[role.key]):
                 raise InputError(f"{role.key}.gpus: the ranks of one group cannot share a GPU")
+            if role.kind == "trainer" and self.placement == "teacher_turns":
+                rest = [index for index in order if index not in indexes]
+                if len(rest) >= max([1, *(other.gpus for other in roles[1:])]):
+                    order, used[phase] = rest, 0
         first = assigned["training"][0][:1]
         if self.rollout.weight_route.collective and any(set(first) & set(gpus) for gpus in assigned.get("rollout", [])):
             raise InputError(f"rollout.weights: NCCL cannot broadcast within GPU {first[0]}; use disk, or other GPUs")

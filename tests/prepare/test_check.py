@@ -24,7 +24,7 @@ def with_teacher(tmp_path, models, **settings):
 @pytest.mark.parametrize(("share", "verdict"), [(0.5, "is ready to run."), (1e-6, "may run out of memory")])
 def test_the_command_calls_a_config_ready_only_if_it_fits(tmp_path, models, share, verdict):
     (path := tmp_path / "run.yaml").write_text(yaml.safe_dump(recipe(tmp_path, models)))
-    overrides = ["training.device=auto", f"training.memory_share={share}"]
+    overrides = ["training.device=auto", f"training.memory_share={share}", f"check_memory={share == 0.5}"]
     result = CliRunner().invoke(app, ["check", str(path), "--gpus", "1", *overrides], catch_exceptions=False)
     assert result.exit_code == 0
     assert verdict in result.stdout.splitlines()[-1]

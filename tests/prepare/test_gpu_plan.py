@@ -11,7 +11,7 @@ from mopd.config.config_file import load_config
 from mopd.launch.local.layout import lay_out
 from mopd.models import cores
 from mopd.prepare.checks.check import check
-from mopd.prepare.checks.machine import Hardware
+from mopd.prepare.checks.placement import Hardware
 from mopd.prepare.memory.demand import Demand
 from mopd.prepare.memory.estimate import GIB
 from mopd.prepare.topology import Topology
@@ -112,14 +112,14 @@ def test_memory_is_summed_by_gpu_with_a_warning_where_it_cannot_fit(tmp_path, mo
     assert list(alone.gpus[0]) == ["training", "rollout", "teachers.left", "teachers.right"]
     assert 16 * 6.74e9 < alone.gpus[0]["training"] < 20 * 6.74e9
     assert 2 * 6.74e9 < alone.gpus[0]["teachers.left"] < 2.5 * 6.74e9
-    assert [warning[:16] for warning in alone.warnings] == ["GPU 0 cannot fit"]
-    assert estimate(1, "student.lora.rank=16").warnings == estimate(7, "training.ranks=4").warnings == []
-    [warning] = estimate(7, "training.ranks=4", "teachers.left.engine.memory_share=0.1").warnings
+    assert [warning[:16] for warning in alone.faults] == ["GPU 0 cannot fit"]
+    assert estimate(1, "student.lora.rank=16").faults == estimate(7, "training.ranks=4").faults == []
+    [warning] = estimate(7, "training.ranks=4", "teachers.left.engine.memory_share=0.1").faults
     assert warning.startswith("teachers.left needs about")
     sharing = [
         f"teachers.{name}={{model: {large[name]}, gpus: [5], engine: {{type: sglang}}}}" for name in ("left", "right")
     ]
-    assert estimate(6, "training.ranks=4", *sharing).warnings[0].startswith("GPU 5 cannot fit")
+    assert estimate(6, "training.ranks=4", *sharing).faults[0].startswith("GPU 5 cannot fit")
     halves = [f"teachers.{name}.engine.memory_share=0.4" for name in ("left", "right")]
     [warning] = estimate(6, "training.ranks=4", *sharing, *halves).warnings
     assert warning.startswith("SGLang shares GPU 5")
@@ -127,7 +127,7 @@ def test_memory_is_summed_by_gpu_with_a_warning_where_it_cannot_fit(tmp_path, mo
 
 def test_check_shows_the_plan_for_another_machine(tmp_path, models):
     notes = check(make_config(tmp_path, models, *ON_GPUS), Hardware(2, 24 * GIB)).notes
-    assert [note.split(":")[0] for note in notes[-3:]] == ["buffer", "GPU 0", "GPU 1"]
+    assert [note.split(":")[0] for note in notes[-4:]] == ["placement", "host", "GPU 0", "GPU 1"]
 
 
 def test_redis_is_sized_by_what_samples_really_weigh(tmp_path, models):

@@ -10,12 +10,9 @@ import transformers
 import yaml
 
 from mopd.config.config_file import build_config
-from mopd.prepare.checks import machine as check_machine
-from mopd.prepare.checks.machine import Hardware, plan_memory
-from mopd.prepare.memory.demand import Demand
-from mopd.prepare.memory.estimate import GIB, host_bytes
-from mopd.prepare.topology import Topology
-from planning import estimate_gpus
+from mopd.prepare.checks.placement import Hardware
+from mopd.prepare.memory.estimate import GIB
+from planning import estimate_gpus, host_bytes, plan
 from support import make_config, write_adapter
 from tracing import check_plan
 
@@ -59,10 +56,10 @@ def test_the_campaign_fits_80_gb_gpus_with_the_values_for_them(tmp_path):
     assert not estimate_gpus(shipped(files[:1], models)[0], 16, H100, 2048).fits
     config, values = shipped(files, models)
     estimate = estimate_gpus(config, 16, H100, 2048)
-    assert (estimate.warnings, len(estimate.gpus)) == ([], 16)
+    assert (estimate.faults + estimate.warnings, len(estimate.gpus)) == ([], 16)
     assert estimate.shares["teachers.countdown"] + 0.05 < config.teachers["countdown"].engine.memory_share
     limit = int(values["trainer"]["resources"]["limits"]["memory"].removesuffix("Gi")) * GIB
-    assert 8 * 34e9 < sum(host_bytes(Topology.of(config)).values()) < 0.8 * limit
+    assert 8 * 34e9 < sum(host_bytes(config).values()) < 0.8 * limit
 
 
 @pytest.mark.parametrize(("file", "gpus"), [("recipes/single-gpu.yaml", 1), ("deploy/helm/values-gpu.yaml", 4)])
@@ -75,7 +72,7 @@ def test_the_small_runs_fit_24_gb_gpus(tmp_path, file, gpus):
         )
         for name, sizes in smollm2.items()
     }
-    assert estimate_gpus(shipped([file], models)[0], gpus, 22 * GIB, 768).warnings == []
+    assert estimate_gpus(shipped([file], models)[0], gpus, 22 * GIB, 768).fits
 
 
 @pytest.fixture
@@ -91,7 +88,7 @@ SGLANG = "teachers.left.engine={type: sglang, memory_share: 0.05}"
 
 
 def warnings_of(config, hardware):
-    return plan_memory(Topology.of(config), hardware, Demand.of(config, 512), config.buffer.max_mib)[1]
+    return plan(config, hardware, refuses=False).warnings
 
 
 @pytest.mark.parametrize(
@@ -108,7 +105,7 @@ def warnings_of(config, hardware):
 def test_a_plan_that_does_not_fit_names_overrides_that_do(large, gpus, gib, overrides, keys):
     hardware = Hardware(gpus, gib * GIB)
     *problems, advice = warnings_of(large(*overrides), hardware)
-    found = shlex.split(advice.partition("it fits with: ")[2])
+    found = shlex.split(advice.splitlines()[0].partition("it fits with: ")[2])
     assert problems and [override.partition("=")[0] for override in found] == keys
     assert warnings_of(large(*overrides, *found), hardware) == []
 
@@ -118,38 +115,33 @@ def test_experts_are_divided_if_a_whole_layer_is_what_does_not_fit(tmp_path, mod
     folder, hardware = shaped(tmp_path / "wide", "qwen3_moe", **sizes), Hardware(11, 36 * GIB)
     settings = [*ON_GPUS, "domains.a.eval=null", "domains.b.eval=null", "training.ranks=8"]
     config = partial(make_config, tmp_path, dict.fromkeys(models, folder), *settings)
-    found = shlex.split(warnings_of(config(), hardware)[-1].partition("it fits with: ")[2])
+    found = shlex.split(warnings_of(config(), hardware)[-1].splitlines()[0].partition("it fits with: ")[2])
     assert found[-1] == "training.expert_ranks=2" and warnings_of(config(*found), hardware) == []
 
 
 def test_a_plan_says_when_nothing_fits(large):
-    assert warnings_of(large(), Hardware(1, 16 * GIB))[-1].startswith("No settings fit this run on 1 GPU of 16")
+    assert warnings_of(large(), Hardware(1, 6 * GIB))[-1].startswith("No settings fit this run on 1 GPU of 6")
 
 
 def test_sglang_is_planned_at_the_share_that_it_is_given_by_default(large):
     estimate = estimate_gpus(large("teachers.left.engine={type: sglang}"), 4, 8 * GIB, 1024)
-    assert "teachers.left needs about 6.5 GiB, over its memory_share of 6.3." in estimate.warnings
+    assert "teachers.left needs about 6.5 GiB, over its memory_share of 6.3." in estimate.faults
 
 
-def test_offload_moves_the_moments_from_the_gpus_to_the_host(large, monkeypatch):
+def test_offload_moves_the_moments_from_the_gpus_to_the_host(large):
     plain, offloaded = large("training.ranks=2"), large("training.ranks=2", "training.offload_optimizer=true")
     before, after = (estimate_gpus(config, 5, H100, 1024).gpus[0]["training"] for config in (plain, offloaded))
-    assert 2 * (before - after) == pytest.approx(host_bytes(Topology.of(offloaded))["optimiser"], rel=0.06)
-    assert host_bytes(Topology.of(plain))["optimiser"] == 0
-    monkeypatch.setattr(check_machine.torch.cuda, "device_count", lambda: 5)
-    monkeypatch.setattr(
-        check_machine.torch.cuda, "get_device_properties", lambda _: type("", (), {"total_memory": H100})
-    )
-    monkeypatch.setattr(check_machine, "usable_memory", lambda: 40 * GIB)
-    assert warnings_of(plain, None) == []
-    [warning] = warnings_of(offloaded, None)
+    assert 2 * (before - after) == pytest.approx(host_bytes(offloaded)["optimiser"], rel=0.06)
+    assert host_bytes(plain)["optimiser"] == 0
+    assert warnings_of(plain, Hardware(5, H100, 40 * GIB)) == []
+    [warning, _] = warnings_of(offloaded, Hardware(5, H100, 40 * GIB))
     assert "of host memory, and this machine has 40.0; switch off training.offload_optimizer" in warning
 
 
 def test_the_host_never_holds_a_whole_model_that_it_does_not_publish(tmp_path, models):
     folder = shaped(tmp_path / "deep", "llama", num_hidden_layers=32)  # 6.7 billion parameters
     sft = ["objective.type=sft", "domains.a.eval=null", "domains.b.eval=null"]
-    host = host_bytes(Topology.of(make_config(tmp_path, dict.fromkeys(models, folder), *ON_GPUS, *sft)))
+    host = host_bytes(make_config(tmp_path, dict.fromkeys(models, folder), *ON_GPUS, *sft))
     assert 4 * 0.2e9 < sum(host.values()) < 6.7e9
 
 

@@ -17,7 +17,9 @@ from mopd.models.shape import Shape
 from mopd.models.stored.stored_model import StoredModel
 from mopd.weights.route import UnavailableError
 
-# The cache has room to grow, in rows and in width.
+# A packed model's cache is rounded up in rows and in width, by a sixteenth each on average.
+STATIC_ROOM = 1.125
+# Any other has room to grow.
 ROW_ROOM, WIDTH_ROOM = 1.25, 1.2
 # For each expert of a token, a pass holds at one time about this many vectors of the model's width.
 EXPERT_ACTIVATIONS = 3
@@ -47,16 +49,17 @@ class TorchBackend(Backend[TorchEngineConfig]):
         await engine.load(tensors, 0)
         return True
 
-    def least_bytes(self, shape: Shape, sample_tokens: int, requests: int | None) -> float:
+    def working_bytes(self, shape: Shape, sample_tokens: int, requests: int | None) -> float:
         config, value, tokens = self.config, self.config.value_bytes, max(1, sample_tokens)
         rows = min(config.max_batch_size, max(1, config.cache_tokens // tokens))
         rows = rows if requests is None else min(rows, requests)
         # A short row is rounded up by more than the usual room.
         width = max(WIDTH_ROOM * tokens, width_for(tokens + STEPS) / ROW_ROOM)
-        lasting = shape.parameters * value + ROW_ROOM * rows * shape.row_bytes(width, value)
+        growing = ROW_ROOM * rows * shape.row_bytes(width, value)
+        cache = STATIC_ROOM * rows * shape.row_bytes(tokens, value) if shape.packs else growing
         widths = ACTIVATIONS + EXPERT_ACTIVATIONS * shape.experts_per_token
         one_layer = max(config.batch_tokens, tokens) * shape.width * widths * value
-        return lasting + max(one_layer, (4 if rows else 2) * 4 * CHUNK_LOGITS["cuda"])
+        return cache + max(one_layer, (4 if rows else 2) * 4 * CHUNK_LOGITS["cuda"])
 
     def check_machine(self, key: str) -> None:
         with blaming(f"{key}.engine.device"):

@@ -30,7 +30,7 @@ def run(config: RunConfig, title: str, reporter: Reporter = TERMINAL) -> dict[st
 
 
 def _run(config: RunConfig, title: str, nursery: Nursery, reporter: Reporter) -> dict[str, Any]:
-    warnings, gpus = call_isolated("checks", preflight, config, True, nursery=nursery)
+    warnings, gpus, placement = call_isolated("checks", preflight, config, True, nursery=nursery)
     for warning in warnings:
         reporter.warn(warning)
     updates, folder = count_updates(config), RunFolder(config.output)
@@ -54,6 +54,9 @@ def _run(config: RunConfig, title: str, nursery: Nursery, reporter: Reporter) ->
         reporter.note(f"{title}: the run in {folder.root} never reached a checkpoint, so it starts from update 0.")
     elif config.is_auto and config.teaching.distils:
         reporter.note(f"{title}: measuring the student against its teachers, to choose its settings.")
+    placed = {"placement": placement} if config.placement == "auto" and placement != "apart" else {}
+    if placed:
+        reporter.note(f"{title}: to fit the GPUs, the placement is {placement}; `mopd check` prints the plan.")
     told, warned, noted = False, set[str](), set[str]()
 
     def note_choices(choices: Sequence[str]) -> None:
@@ -82,7 +85,7 @@ def _run(config: RunConfig, title: str, nursery: Nursery, reporter: Reporter) ->
         is_auto = resolve(config, choices=kept_choices(config)).is_auto
         manual = {} if is_auto else {"strategy": "manual"}  # Such a run may need fewer services.
         # The trainer counts the epochs itself, since it may first restore the run from its mirror.
-        summary = launch(config.model_copy(update=manual), gpus, show, nursery, reporter)
+        summary = launch(config.model_copy(update=manual | placed), gpus, show, nursery, reporter)
         note_choices(summary.get("choices", []))
         tell(summary["teacher_kl"])
         advance(summary["updates"], "reached its teachers" if summary.get("reached_teachers") else "done")

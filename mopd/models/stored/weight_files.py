@@ -12,6 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from mopd.base.errors import InputError
+from mopd.base.run_folder import is_checkpoint
 from mopd.config import ModelConfig
 from mopd.hub import reading, skeleton
 
@@ -55,6 +56,12 @@ class WeightFiles:
             if file.readinto(tensor.flatten().view(torch.uint8).numpy().data) != tensor.nbytes:
                 raise InputError(f"{self._files[name]} ends within {name}; it has changed since it was opened")
         return tensor
+
+
+def holds_weights(name: str) -> bool:
+    """Whether a model or an adapter is a folder with weights, or a part of a checkpoint."""
+    files = (file for pattern in ("*.safetensors", "*.bin") for file in Path(name).glob(pattern))
+    return any(files) or is_checkpoint(Path(name).parent)
 
 
 def falsely_tied(source: ModelConfig) -> str | None:

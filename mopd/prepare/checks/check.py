@@ -1,14 +1,15 @@
 """Everything that can be known to be wrong before a service starts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
 from mopd.base.errors import InputError, RunError, blaming
 from mopd.base.run_folder import RunFolder
 from mopd.base.system import release_memory
-from mopd.config import RunConfig
+from mopd.config import Placement, RunConfig, StudentConfig, TeacherConfig
 from mopd.config.resolved import resolve
 from mopd.engines import backend_of
 from mopd.episodes.toolbox import toolbox
@@ -19,16 +20,18 @@ from mopd.models.mixtures.expert_division import check_division
 from mopd.models.mixtures.replay_checks import check_replay
 from mopd.models.packed.packing import check_split
 from mopd.models.stored.mergeable import Merge, check_mergeable
+from mopd.models.stored.weight_files import holds_weights
 from mopd.prepare.checks.data import Survey, survey_data
 from mopd.prepare.checks.disk import check_disk
 from mopd.prepare.checks.kernels import check_kernels
 from mopd.prepare.checks.lengths import Readers, check_lengths
-from mopd.prepare.checks.machine import Hardware, check_machine, plan_memory
+from mopd.prepare.checks.machine import check_machine
 from mopd.prepare.checks.output import check_output, check_resuming
 from mopd.prepare.checks.own_loss import check_own_loss
+from mopd.prepare.checks.placement import Hardware, describe_buffer, plan_memory
 from mopd.prepare.checks.servers import BRIEF_SECONDS, check_server, describe_teacher, probe_teacher, refuse_writers
 from mopd.prepare.checks.teacher_prompts import TeacherPrompts
-from mopd.prepare.checks.teachers import check_teacher, check_turns
+from mopd.prepare.checks.teachers import check_teacher, check_turns, opens_weights
 from mopd.prepare.checks.templated import Frames
 from mopd.prepare.memory.demand import Demand
 from mopd.prepare.merged_start import UNTRIED, check_choice, untried_scale
@@ -38,6 +41,7 @@ from mopd.prepare.topology import Topology
 from mopd.runs.identity import decide
 from mopd.runs.mirror import Mirror
 from mopd.runs.plan import plan_run
+from mopd.runs.provenance import sources
 from mopd.runs.reach import ReachRule, stored_reach
 from mopd.runs.stored_models import described_plan
 from mopd.runs.tracking import check_trackers
@@ -49,7 +53,9 @@ from mopd.text.tokenizer import Tokenizer
 class Findings:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    placement: Placement = "apart"
     may_lack_memory: bool = False
+    lacks_weights: bool = False
 
 
 def check(
@@ -92,12 +98,17 @@ def check(
     _check_mirror(Mirror(config), folder, findings)
     config = resolve(config, described_plan(config.plan, config.student, config.used_teachers), config.choices)
     check_trackers(config.tracking)
-    topology = Topology.of(config)
+    topology, only_plans = Topology.of(config), machine and hardware is not None
+    findings.placement = topology.placement
+    if only_plans and (absent := _without_weights(config.models)):
+        findings.warnings.append(f"The run will need the weights of {', '.join(absent)}, which are not there yet.")
+        findings.lacks_weights = True
     if machine and hardware is None:
         findings.warnings += check_machine(topology, config.buffer.redis_url)
     with blaming("student"):
         student = Tokenizer(config.student, config.sampling)
-        check_weights(config.student)
+        if opens_weights(config.student.model, only_plans):
+            check_weights(config.student)
         rollout = backend_of(config.rollout.engine)
         if config.needs_rollout:
             rollout.check_model(config.student)
@@ -130,8 +141,8 @@ def check(
             toolbox(use.rules, use.name, student)
     if config.student.merge:
         check_choice(config.student.merge, config.domains, config.phase)
-        _check_merge(Merge(config.student, config.merged_teachers, config.sampling, config.output))
-        if untried_scale(config, for_pods):
+        _check_merge(Merge(config.student, config.merged_teachers, config.sampling, config.output), only_plans)
+        if untried_scale(config, for_pods and config.placement != "turns"):
             findings.warnings.append(f"student.merge.scale: {UNTRIED}. The teachers are averaged.")
         if config.student.merge.scale == "auto" and not config.generates:
             _check_scale_is_judged(surveys)
@@ -140,7 +151,7 @@ def check(
     contexts, readers = {}, dict[str, Readers]()
     for name, contact in contacts.items():
         taught = [survey for survey in surveys if survey.use.teacher == name]
-        teacher, tokenizer = check_teacher(contact, config.sampling, taught)
+        teacher, tokenizer = check_teacher(contact, config.sampling, taught, only_plans)
         findings.warnings += compare_teacher(teaching, config.sampling, name, ours, teacher)
         prompts = None
         if reads_own_template(teaching, name, ours, teacher):
@@ -169,10 +180,13 @@ def check(
         reading = readers.get(route, Readers(student, None, None))
         longest = max(longest, check_lengths(survey, reading, context, findings.notes, findings.warnings))
     if machine:
-        notes, warnings = plan_memory(topology, hardware, Demand.of(config, longest), config.buffer.max_mib)
-        findings.notes += notes
-        findings.warnings += warnings
-        findings.may_lack_memory = bool(warnings)
+        findings.notes += describe_buffer(demand := Demand.of(config, longest), config.buffer.max_mib)
+    if machine and (hardware := hardware or Hardware.here()):
+        chooses, refuses = config.placement == "auto" and not for_pods, config.check_memory and not is_finished
+        memory = plan_memory(topology, chooses, hardware, demand, refuses)
+        findings.notes += memory.notes
+        findings.warnings += memory.warnings
+        findings.placement, findings.may_lack_memory = memory.placement, bool(memory.warnings)
     return findings
 
 
@@ -185,12 +199,24 @@ def _check_mirror(mirror: Mirror, folder: RunFolder, findings: Findings) -> None
         findings.warnings.append(f"{error}.")  # A run that can resume does not wait for its mirror.
 
 
-def _check_merge(merge: Merge) -> None:
+def _without_weights(models: Mapping[str, StudentConfig | TeacherConfig]) -> list[str]:
+    """The keys of the folders that mopd would load, and that have only a config."""
+    loaded = {
+        key: model
+        for key, model in models.items()
+        if isinstance(model, StudentConfig) or not (model.address or model.engine.capabilities.url)
+    }
+    folders = (source for source in sources(loaded) if source.kind != "tokenizer" and Path(source.name).is_dir())
+    return [source.key for source in folders if not holds_weights(source.name)]
+
+
+def _check_merge(merge: Merge, only_plans: bool) -> None:
     check_mergeable(merge)
     for name, teacher in merge.teachers.items():
         with blaming(f"teachers.{name}"):
-            check_weights(teacher.source)
-            if teacher.adapter:
+            if opens_weights(teacher.source.model, only_plans):
+                check_weights(teacher.source)
+            if teacher.adapter and opens_weights(teacher.adapter, only_plans):
                 unusual(str(fetch_adapter(teacher)))  # It reads the adapter's files.
 
 

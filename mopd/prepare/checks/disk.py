@@ -12,6 +12,7 @@ from mopd.base.system import free_bytes
 from mopd.config import TrainingConfig
 from mopd.models.shape import outline, shape_of
 from mopd.prepare.memory.estimate import GIB
+from mopd.prepare.memory.trainer_memory import checkpoint_bytes
 from mopd.prepare.topology import Topology
 
 
@@ -39,7 +40,7 @@ def disk_bytes(topology: Topology, evaluates: bool, written: Sequence[int]) -> i
     student, training = topology.student, topology.training
     shape = shape_of(outline(student, student.lora))
     saved = shape.trained if student.lora else shape.parameters
-    checkpoint = 4 * saved + (8 * shape.trained if training.optimizer == "adamw" else 0)
+    checkpoint = checkpoint_bytes(shape, training, bool(student.lora))
     versions = saved * _version_bytes(topology) if topology.has_rollout else 0
     export = shape.parameters * (4 if training.export_dtype == "float32" else 2)
     to_go_back_to = 2 if 0 < training.checkpoint_every * training.keep_checkpoints < training.updates else 0

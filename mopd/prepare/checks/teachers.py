@@ -11,6 +11,7 @@ from mopd.engines import backend_of
 from mopd.episodes.toolbox import toolbox
 from mopd.hub import check_weights
 from mopd.models.lora import fetch_adapter, read_adapter_config, refuse_activated
+from mopd.models.stored.weight_files import holds_weights
 from mopd.prepare.checks.data import Survey
 from mopd.prepare.checks.servers import BRIEF_SECONDS, describe_teacher
 from mopd.prepare.checks.teacher_prompts import TOOLS_TURN, USERS_TURN, TeacherPrompts
@@ -19,7 +20,7 @@ from mopd.v1.teacher_pb2 import DescribeResponse
 
 
 def check_teacher(
-    contact: Contact, sampling: SamplingConfig, taught: Sequence[Survey]
+    contact: Contact, sampling: SamplingConfig, taught: Sequence[Survey], only_plans: bool
 ) -> tuple[DescribeResponse, Tokenizer | None]:
     """`taught` has the splits of its domains. A teacher that is only an address has no tokenizer here."""
     teacher = contact.teacher
@@ -28,7 +29,7 @@ def check_teacher(
             return describe_teacher(contact, min(contact.timeouts.reconnect, BRIEF_SECONDS)), None
         tokenizer = Tokenizer.for_teacher(teacher, sampling)
         if not teacher.address:
-            _check_files(teacher)
+            _check_files(teacher, only_plans)
         for survey in taught:
             if survey.use.teacher_answers:
                 toolbox(survey.use.rules, survey.use.name, tokenizer)
@@ -47,15 +48,22 @@ def check_turns(theirs: TeacherPrompts, taught: Sequence[Survey]) -> None:
                 raise InputError(f"domains.{survey.use.name}: its episodes have several turns, and {error}") from error
 
 
-def _check_files(teacher: TeacherConfig) -> None:
+def opens_weights(name: str, only_plans: bool) -> bool:
+    """A plan for another machine fetches no weights, and checks only those that are here."""
+    return not only_plans or holds_weights(name)
+
+
+def _check_files(teacher: TeacherConfig, only_plans: bool) -> None:
     """A server that is already running has its own copy of the model, and may have its own of the adapter."""
     backend, is_running = backend_of(teacher.engine), bool(teacher.engine.capabilities.url)
     if not is_running:
-        check_weights(teacher.source)
+        if opens_weights(teacher.source.model, only_plans):
+            check_weights(teacher.source)
         backend.check_model(teacher.source)
     if teacher.adapter and (not is_running or Path(teacher.adapter).is_dir()):
         if not is_running:
             backend.check_targets(read_adapter_config(teacher.adapter, teacher.adapter_revision).target_modules)
-        location = str(fetch_adapter(teacher))
-        refuse_activated(location, read_adapter_config(location))
-        backend.check_adapter(teacher.adapter, location)
+        if opens_weights(teacher.adapter, only_plans):
+            location = str(fetch_adapter(teacher))
+            refuse_activated(location, read_adapter_config(location))
+            backend.check_adapter(teacher.adapter, location)

@@ -40,6 +40,8 @@ class Demand:
         for name, teacher in routes.items():  # A teacher answers the `eval` rows of its domains' tasks.
             if config.domains[name].task and config.domains[name].has("eval"):
                 questions[teacher] += (config.evaluation.max_prompts or 2**30) * config.evaluation.samples
+            if config.training.teacher_warmup and name in config.trained_domains:  # It writes the first samples too.
+                questions[teacher] += (config.training.max_lag + 1) * config.domains[name].samples_per_update
         return cls(prompt_tokens + reply * config.needs_rollout, waiting * config.generates, questions)
 
 

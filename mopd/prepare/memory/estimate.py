@@ -1,112 +1,154 @@
-"""Estimates what a run needs of each GPU and of host memory, from the models' configs alone."""
+"""Adds up what a run's roles need of each GPU, phase by phase, and of the host."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
 
+from mopd.base import limits
 from mopd.base.errors import InputError
 from mopd.config import StudentConfig
-from mopd.config.weight_routes import BUCKET_BYTES
-from mopd.engines import backend_of
-from mopd.models import lora
 from mopd.models.architecture import Architecture
 from mopd.models.mixtures.expert_division import check_division
-from mopd.models.shape import outline, shape_of
 from mopd.prepare.memory.demand import Demand
-from mopd.prepare.memory.trainer_memory import trainer_tensors
+from mopd.prepare.memory.needs import Needs
 from mopd.prepare.topology import Role, Topology
 
 GIB = 2**30
 # The GPU memory that a process uses apart from its tensors. NCCL is assumed to need the same again.
 CUDA_CONTEXT = 0.6 * GIB
-# An allowance for the gaps that torch's allocator leaves between the trainer's tensors.
-FRAGMENTATION = 1.05
+# A server that has released its memory keeps its context, NCCL's buffers and its attention's workspace.
+SLEEPING_SERVER = 2 * GIB
+COPY_RATE = 25e9  # bytes a second between pinned memory and one GPU, as PCIe 4 gives
+PHASES = {"rollout": "rollout", "teacher": "scoring", "trainer": "training"}
+WAITING = "waiting roles"
+
+Sizes = dict[str, float]  # bytes, by role or by purpose
 
 
 @dataclass
 class Estimate:
-    gpus: dict[int, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))  # bytes, by GPU and role
+    topology: Topology
+    # By GPU and phase. If the roles take no turns, there is one phase, which has no name.
+    phases: dict[int, dict[str, Sizes]] = field(default_factory=dict)
+    shares: Sizes = field(default_factory=dict)  # by role, the least `memory_share` that holds it
+    host: Sizes = field(default_factory=lambda: defaultdict(float))
+    checkpoint: float = 0  # what staging one adds, on a host whose size is not known
+    copy_seconds: float = 0  # in one update, on the busiest GPU
+    faults: list[str] = field(default_factory=list)  # why it does not fit
     warnings: list[str] = field(default_factory=list)
-    shares: dict[str, float] = field(default_factory=dict)  # by role, the least `memory_share` that holds it
-    fits: bool = True
+
+    @property
+    def fits(self) -> bool:
+        return not self.faults
+
+    def peak(self, gpu: int) -> float:
+        return max(sum(sizes.values()) for sizes in self.phases[gpu].values())
+
+    @property
+    def gpus(self) -> dict[int, Sizes]:
+        """By GPU, what each role takes while it works."""
+        return {
+            gpu: {key: size for sizes in phases.values() for key, size in sizes.items() if key != WAITING}
+            for gpu, phases in self.phases.items()
+        }
 
 
 class Planner:
-    """For `count` GPUs of `size` bytes. It reads each model's files once."""
+    """For `count` GPUs of `size` bytes, on a host that has `host` bytes if that is known."""
 
-    def __init__(self, count: int, size: float, demand: Demand) -> None:
-        self.count, self.size, self.demand = count, size, demand
-        self._outline, self._shape, self._unusual = cache(outline), cache(shape_of), cache(lora.unusual)
-        self._tensors = cache(trainer_tensors)
+    def __init__(self, count: int, size: float, demand: Demand, host: float | None = None) -> None:
+        self.count, self.size, self.demand, self._host, self._needs = count, size, demand, host, Needs(demand)
+
+    def choose(self, topologies: Sequence[Topology]) -> Estimate:
+        """The first that fits, or else the last."""
+        for topology in topologies:
+            if (estimate := self.estimate(topology)).fits:
+                break
+        return estimate
 
     def estimate(self, topology: Topology, assigned: dict[str, list[tuple[int, ...]]] | None = None) -> Estimate:
         """`assigned` has the roles to count and their GPUs. By default, those are the ones that `mopd run` gives."""
-        estimate, size, assigned = Estimate(), self.size, assigned or topology.assign_gpus(self.count)
-        for role in (role for role in topology.roles if any(assigned.get(role.key, ()))):
-            key, least, share = role.key, self._least(topology, role), role.memory_share
-            if role.fills_share and share:  # Its share is of the memory that is left after its server's CUDA context.
-                whole = size - CUDA_CONTEXT
-                taken = 2 * CUDA_CONTEXT + max(least, share * whole)
-            else:
-                has_nccl = role.kind == "trainer" and topology.training.ranks > 1
-                whole, taken = size, least + CUDA_CONTEXT * (2 if has_nccl else 1)
-            estimate.shares[key] = least / whole
-            if share and least > share * whole:
-                estimate.warnings.append(
-                    f"{key} needs about {least / GIB:.1f} GiB, over its memory_share of {share * whole / GIB:.1f}."
-                )
-                estimate.fits = False
-            for gpu in (gpu for gpus in assigned[key] for gpu in gpus):
-                estimate.gpus[gpu][key] = estimate.gpus[gpu].get(key, 0) + taken
-        for gpu, roles in sorted(estimate.gpus.items()):
-            if (total := sum(roles.values())) > size:
-                estimate.warnings.append(
-                    f"GPU {gpu} cannot fit {', '.join(roles)}: about {total / GIB:.1f} of {size / GIB:.1f} GiB."
-                )
-                estimate.fits = False
-            elif len(roles) > 1 and any(role.fills_share and role.key in roles for role in topology.roles):
-                estimate.warnings.append(
-                    f"SGLang shares GPU {gpu}, and counts what others take as it starts against its own memory_share. "
-                    "If it finds no room for its cache, raise its share and cap it with --max-total-tokens."
-                )
+        estimate, assigned = Estimate(topology), assigned or topology.assign_gpus(self.count)
+        roles = [role for role in topology.roles if any(assigned.get(role.key, ()))]
+        tenants, copied = defaultdict[int, list[tuple[Role, float, float]]](list), defaultdict[int, float](float)
+        for role in roles:
+            need, gpus = self._needs.of(topology, role), [gpu for gpus in assigned[role.key] for gpu in gpus]
+            footprint = self._footprint(estimate, role, need.tensors)
+            for gpu in gpus:
+                tenants[gpu].append((role, *footprint))
+                copied[gpu] += need.copied
+            for purpose, size in (need.host | {f"pinned {role.kind}": need.parked * len(gpus)}).items():
+                estimate.host[purpose] += size
+            if role.kind == "trainer":
+                estimate.checkpoint = self._needs.checkpoint(topology)
+        estimate.copy_seconds = max(copied.values(), default=0) / COPY_RATE
+        for gpu in sorted(tenants):
+            estimate.phases[gpu] = _phases(tenants[gpu], topology.placement == "turns")
+            self._judge_gpu(estimate, gpu, {role.key for role in roles if role.fills_share})
+        if self._host:
+            self._judge_host(estimate, self._host)
         return estimate
 
     def expert_ranks(self, student: StudentConfig, ranks: int) -> list[int]:
         """The numbers of ranks, out of so many, among which the student's experts can be divided."""
-        architecture, counts = Architecture(self._outline(student, student.lora)), []
+        architecture, counts = Architecture(self._needs.outline(student, student.lora)), []
         for count in (count for count in range(2, ranks + 1) if not ranks % count):
             with suppress(InputError):
                 check_division(architecture, count)
                 counts.append(count)
         return counts
 
-    def _least(self, topology: Topology, role: Role) -> float:
-        """The bytes of tensors that a role needs on each of its GPUs."""
-        student, teachers = topology.student, list(role.teachers.values())
-        module = self._outline(teachers[0].source, None) if teachers else self._outline(student, student.lora)
-        shape, tokens = self._shape(module), self.demand.sample_tokens
-        if role.engine is None:
-            staging = BUCKET_BYTES + topology.rollout.engine.value_bytes * shape.largest_layer
-            tensors = FRAGMENTATION * self._tensors(topology.training, module, tokens)
-            return tensors + (staging if topology.rollout.weight_route.collective else 0)
-        # An adapter that may change its base has a copy of its own, and the plain ones share another.
-        several = len(teachers) > 1 and role.engine.capabilities.applies_any_adapter
-        adapters = list(map(lora.fetch_adapter, teachers)) if several else [None]
-        alone = sum(bool(adapter and self._unusual(adapter)) for adapter in adapters)
-        requests = sum(self.demand.questions[name] for name in role.teachers) if teachers else None
-        return (alone + (alone < len(adapters))) * backend_of(role.engine).least_bytes(shape, tokens, requests)
+    def _footprint(self, estimate: Estimate, role: Role, tensors: float) -> tuple[float, float]:
+        """What a role takes of a GPU in its turn, and between turns."""
+        share, whole = role.memory_share, self.size
+        if role.fills_share and share:  # Its share is of the memory that is left after its server's CUDA context.
+            whole, servers = whole - CUDA_CONTEXT, max(1, len(role.models))
+            awake = 2 * CUDA_CONTEXT + max(tensors, share * whole) + (servers - 1) * SLEEPING_SERVER
+            asleep: float = servers * SLEEPING_SERVER
+        else:
+            has_nccl = role.kind == "trainer" and estimate.topology.training.ranks > 1
+            asleep = CUDA_CONTEXT * (2 if has_nccl else 1)
+            awake = asleep + tensors
+        estimate.shares[role.key] = tensors / whole
+        if share and tensors > share * whole:
+            estimate.faults.append(
+                f"{role.key} needs about {tensors / GIB:.1f} GiB, over its memory_share of {share * whole / GIB:.1f}."
+            )
+        return awake, asleep
+
+    def _judge_gpu(self, estimate: Estimate, gpu: int, servers: set[str]) -> None:
+        for phase, sizes in estimate.phases[gpu].items():
+            working = [key for key in sizes if key != WAITING]
+            if (total := sum(sizes.values())) > self.size:
+                estimate.faults.append(
+                    f"GPU {gpu} cannot fit {', '.join(working)}{' in its turn' * bool(phase)}: "
+                    f"about {total / GIB:.1f} of {self.size / GIB:.1f} GiB."
+                )
+            elif len(working) > 1 and servers.intersection(working):
+                estimate.warnings.append(
+                    f"SGLang shares GPU {gpu}, and counts what others take as it starts against its own memory_share. "
+                    "If it finds no room for its cache, raise its share and cap it with --max-total-tokens."
+                )
+
+    def _judge_host(self, estimate: Estimate, memory: float) -> None:
+        staged, estimate.checkpoint = estimate.checkpoint, 0
+        estimate.host["checkpoint"] = staged * (staged <= limits.STAGING_SHARE * memory)
+        if (total := sum(estimate.host.values())) > memory:
+            cure = "; switch off training.offload_optimizer, or use LoRA" if estimate.host["optimiser"] else ""
+            estimate.faults.append(
+                f"The run needs about {total / GIB:.1f} GiB of host memory, and this machine has "
+                f"{memory / GIB:.1f}{cure}."
+            )
 
 
-def host_bytes(topology: Topology) -> dict[str, int]:
-    """What a trainer on GPUs keeps in host memory, on all its ranks together."""
-    student, training = topology.student, topology.training
-    shape = shape_of(outline(student, student.lora))
-    version = shape.trained * 4 if student.lora else shape.parameters * topology.rollout.engine.value_bytes
-    # Loading, publishing and the export pass through rank 0 a few layers at a time, at worst in fp32.
-    piece = min(4 * shape.parameters, BUCKET_BYTES + 4 * max(shape.largest_layer, shape.outside_layers))
-    return {
-        "optimiser": 8 * shape.trained * (training.offload_optimizer and training.optimizer == "adamw"),
-        "versions": 2 * version * topology.has_rollout,  # One may still be on its way when the next is made.
-        "in transit": 3 * piece,
-    }
+def _phases(tenants: Sequence[tuple[Role, float, float]], by_turns: bool) -> dict[str, Sizes]:
+    """Takes each process of one GPU, with what it needs in its turn and between turns."""
+    kinds = [kind for kind in PHASES if any(role.kind == kind for role, _, _ in tenants)] if by_turns else [""]
+    phases = {}
+    for kind in kinds:
+        sizes = phases[PHASES.get(kind, "")] = defaultdict[str, float](float)
+        for role, awake, asleep in sorted(tenants, key=lambda tenant: kind not in ("", tenant[0].kind)):
+            key, size = (role.key, awake) if kind in ("", role.kind) else (WAITING, asleep)
+            sizes[key] += size
+    return {phase: dict(sizes) for phase, sizes in phases.items()}

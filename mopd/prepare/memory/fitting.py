@@ -2,19 +2,23 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any, TypeVar
 
 from mopd.base.errors import InputError
-from mopd.config import LoraConfig, Section
+from mopd.config import LoraConfig, Section, rules
 from mopd.config.config_file import set_key
-from mopd.prepare.memory.estimate import GIB, Planner, host_bytes
+from mopd.prepare.memory.estimate import GIB, Planner
 from mopd.prepare.topology import Role, Topology
 
 # Config keys and their values, as overrides give them.
 Settings = dict[str, Any]
+# The values of one setting, from no change to the most frugal.
+Ladder = list[Settings]
 S = TypeVar("S", bound=Section)
 
 # An engine that fills its share of a GPU needs the rest for its activations and graphs.
@@ -23,69 +27,101 @@ LARGEST_SHARE = 0.92
 CACHE_SHARE = 0.05
 
 
-def advise(topology: Topology, planner: Planner) -> str:
-    """Suggests, in a sentence, the overrides that would make the run fit its GPUs."""
-    if (settings := fitting_settings(topology, planner)) is None:
+def advise(topology: Topology, chooses: bool, planner: Planner) -> str:
+    """Suggests the overrides that would make the run fit. If mopd `chooses`, they may rely on any placement."""
+    plain = fitting_settings(topology, chooses, planner, lambda ladders: ladders)
+    # Quantising is offered if it spares another change. If nothing else fits, as little as possible is quantised.
+    rounding = _quantizations(topology)
+    other = fitting_settings(topology, chooses, planner, lambda own: rounding + own if plain else own + rounding)
+    options = [plain] if plain else []
+    if other and any(key.endswith(".quantize") for key in other) and not (plain and plain.keys() <= other.keys()):
+        options.append(other)
+    if not options:
         return (
             f"No settings fit this run on {planner.count} GPU{'s' * (planner.count > 1)} of {planner.size / GIB:.1f} "
-            "GiB, not even LoRA. Use more or larger GPUs, smaller models or shorter samples."
+            "GiB, not even LoRA and `quantize`. Use more or larger GPUs, smaller models or shorter samples."
         )
-    overrides = " ".join(f"{key}={json.dumps(value)}".replace('"', "") for key, value in settings.items())
-    if "training.offload_optimizer" not in settings:
-        return f"By the same plan, it fits with: {overrides}"
-    host = sum(host_bytes(changed(topology, settings)).values())
-    return (
-        f"By the same plan, and given {host / GIB:,.1f} GiB of host memory for the trainer, it fits with: {overrides}"
-    )
+    lines = []
+    for settings in options:
+        host = sum(planner.choose(_placed(changed(topology, settings), chooses)).host.values())
+        overrides = " ".join(f"{key}={json.dumps(value)}".replace('"', "") for key, value in settings.items())
+        lead = "Or else" if lines else "By the same plan"
+        lines.append(f"{lead}, given {host / GIB:,.1f} GiB of host memory, it fits with: {overrides}")
+    return "\n  ".join(lines)
 
 
-def fitting_settings(topology: Topology, planner: Planner) -> Settings | None:
+def fitting_settings(
+    topology: Topology, chooses: bool, planner: Planner, extend: Callable[[list[Ladder]], list[Ladder]]
+) -> Settings | None:
     """Finds a minimal set of overrides that fit: none can be left out, and no token budget can be doubled."""
     tries = (
-        (layout, may_share, _ladders(topology, planner, counts))
-        for layout, may_share in _layouts(topology, planner)
+        (layout, may_share, extend(_ladders(topology, planner, counts)))
+        for layout, may_share in _layouts(topology, chooses, planner)
         for counts in _divisions(topology, planner, layout)
     )
     for layout, may_share, ladders in tries:
+        tried = partial(_tried, topology, chooses, planner, layout, may_share)
+        # A step that the config forbids is no step, as that of quantising a student which has no adapter.
+        ladders = [[step for step in ladder if _is_allowed(topology, step | layout)] or [{}] for ladder in ladders]
         # Start with every setting at its most frugal. Then relax each as far as still fits, the most invasive first.
         steps = [ladder[-1] for ladder in ladders]
-        if (found := _tried(topology, planner, [*steps, layout], may_share)) is None:
+        if (found := tried(steps)) is None:
             continue
         for index, ladder in reversed(list(enumerate(ladders))):
             for steps[index] in ladder:
-                if (found := _tried(topology, planner, [*steps, layout], may_share)) is not None:
+                if (found := tried(steps)) is not None:
                     break
         return found
     return None
 
 
 def changed(topology: Topology, settings: Settings) -> Topology:
-    """The same roles with these settings. Raises ValueError if a section's own rules forbid them."""
+    """The same roles with these settings. Raises ValueError if the config's rules forbid them."""
 
     def section(key: str, before: S) -> S:
+        if not (names := [name for name in settings if name.startswith(f"{key}.")]):
+            return before
         tree = before.model_dump()
-        for name in (name for name in settings if name.startswith(f"{key}.")):
+        for name in names:
             set_key(tree, name.removeprefix(f"{key}."), settings[name], "the plan")
         return before.model_validate(tree)
 
-    return replace(
+    after = replace(
         topology,
+        placement=settings.get("placement", topology.placement),
         student=section("student", topology.student),
         training=section("training", topology.training),
         rollout=section("rollout", topology.rollout),
         models=[{name: section(f"teachers.{name}", each[name]) for name in each} for each in topology.models],
     )
+    rules.engine_can_do_it(after.rollout, after.student)
+    return after
 
 
-def _tried(topology: Topology, planner: Planner, parts: list[Settings], may_share: bool) -> Settings | None:
-    """Combines the settings, adds any memory shares that they need, and returns them if the run then fits."""
-    settings = {key: value for part in parts for key, value in part.items()}
+def _placed(topology: Topology, chooses: bool) -> list[Topology]:
+    return topology.alternatives if chooses else [topology]
+
+
+def _is_allowed(topology: Topology, settings: Settings) -> bool:
     try:
-        if may_share:
-            settings |= _shares(changed(topology, settings), planner)
-        return settings if planner.estimate(changed(topology, settings)).fits else None
-    except (InputError, ValueError):  # The roles cannot be placed so, or the config forbids it.
-        return None
+        changed(topology, settings)
+    except ValueError:
+        return False
+    return True
+
+
+def _tried(
+    topology: Topology, chooses: bool, planner: Planner, layout: Settings, may_share: bool, steps: list[Settings]
+) -> Settings | None:
+    """Combines the settings, adds any memory shares that they need, and returns them if the run then fits."""
+    settings = {key: value for part in [*steps, layout] for key, value in part.items()}
+    with suppress(InputError, ValueError):  # The roles cannot be placed so, or the config forbids it.
+        moves = bool(settings.pop("placement", None))  # The chart does not choose, so the advice names one.
+        for placed in _placed(changed(topology, settings), chooses or moves):
+            shares = _shares(placed, planner) if may_share else {}
+            if planner.estimate(changed(placed, shares) if shares else placed).fits:
+                return settings | shares | ({"placement": placed.placement} if moves else {})
+    return None
 
 
 def _divisions(topology: Topology, planner: Planner, layout: Settings) -> list[list[int]]:
@@ -97,15 +133,16 @@ def _divisions(topology: Topology, planner: Planner, layout: Settings) -> list[l
     return [larger, []] if (larger := [count for count in counts if count > training.expert_ranks]) else [[]]
 
 
-def _ladders(topology: Topology, planner: Planner, expert_ranks: list[int]) -> list[list[Settings]]:
-    """For each setting that saves memory without changing the result, its values from no change to the most frugal."""
+def _ladders(topology: Topology, planner: Planner, expert_ranks: list[int]) -> list[Ladder]:
+    """The settings that save memory without changing the result."""
     training = topology.training
 
     def halved(role: Role, name: str, budget: int) -> list[Settings]:  # A budget below one sample saves nothing.
         sizes = (budget >> shift for shift in range(1, budget.bit_length()))
         return [_setting(role, name, size) for size in sizes if 2 * size > planner.demand.sample_tokens]
 
-    trainer, *others = topology.roles
+    # Teachers that take turns are changed together, or they would no longer share a process.
+    trainer, *others = replace(topology, placement="teacher_turns").roles
     ladders = [
         [{"training.activation_checkpointing": True}] * (not training.activation_checkpointing),
         halved(trainer, "micro_batch_tokens", training.micro_batch_tokens),
@@ -113,13 +150,26 @@ def _ladders(topology: Topology, planner: Planner, expert_ranks: list[int]) -> l
     for role in reversed(others):  # The teachers come first, since they generate only once.
         if role.engine and (budget := role.engine.capabilities.cache_tokens):
             ladders.append(halved(role, "engine.cache_tokens", budget))
+        if role.engine and role.engine.capabilities.prefetches and len(role.models) > 1:
+            ladders.append([_setting(role, "engine.prefetch", False)])
     ladders.append([{"training.expert_ranks": count} for count in expert_ranks])
     ladders.append([{"training.offload_optimizer": True}] * (not training.offload_optimizer))
     return [[{}, *ladder] for ladder in ladders]
 
 
-def _layouts(topology: Topology, planner: Planner) -> Iterator[tuple[Settings, bool]]:
-    """Yields layouts to try, in order: the current one, new memory shares, more GPUs, and then all those with LoRA."""
+def _quantizations(topology: Topology) -> list[Ladder]:
+    """Teachers are quantised alike, so that those on one model stay on one."""
+    teachers = {f"teachers.{name}": teacher for teachers in topology.models for name, teacher in teachers.items()}
+    able = [key for key, teacher in teachers.items() if teacher.engine.capabilities.quantizes]
+    now = {key: teacher.quantize for key, teacher in teachers.items()} | {"student": topology.student.quantize}
+    return [
+        [{}, *({f"{key}.quantize": kind for key in keys if now[key] not in (kind, "nf4")} for kind in ("int8", "nf4"))]
+        for keys in (able, ["student"])
+    ]
+
+
+def _layouts(topology: Topology, chooses: bool, planner: Planner) -> Iterator[tuple[Settings, bool]]:
+    """Yields layouts to try, in order: the current one, new shares, more GPUs, other placements, and then LoRA."""
     training = topology.training
     adapter: Settings = {"student.lora.rank": LoraConfig().rank}
     adapter |= {} if topology.rollout.weight_route.takes_adapters else {"rollout.weights": "disk"}
@@ -133,8 +183,9 @@ def _layouts(topology: Topology, planner: Planner) -> Iterator[tuple[Settings, b
     together = math.lcm(training.shard_ranks or 1, training.sequence_ranks, training.expert_ranks)
     ranks = [{"training.ranks": count} for count in others if not count % together]
     layouts = [wider | placed if wider else {}, *(more | wider | placed for more in ranks)]
-    for extra, layout in product([{}] if topology.student.lora else [{}, adapter], layouts):
-        yield from ((layout | extra, may_share) for may_share in (False, True))
+    moves = [{}] if chooses else [{}, {"placement": "auto"}]
+    for extra, move, layout in product([{}] if topology.student.lora else [{}, adapter], moves, layouts):
+        yield from ((layout | move | extra, may_share) for may_share in (False, True))
 
 
 def _wider_servers(topology: Topology, planner: Planner) -> Settings:
@@ -151,7 +202,8 @@ def _wider_servers(topology: Topology, planner: Planner) -> Settings:
 def _shares(topology: Topology, planner: Planner) -> Settings:
     """Raises each share that is too small, and on a GPU that is too full lowers those that an engine would fill."""
     estimate, settings = planner.estimate(topology), Settings()
-    crowded = {key for roles in estimate.gpus.values() if sum(roles.values()) > planner.size for key in roles}
+    phases = (roles for phases in estimate.phases.values() for roles in phases.values())
+    crowded = {key for roles in phases if sum(roles.values()) > planner.size for key in roles}
     for role in (role for role in topology.roles if role.key in estimate.shares):
         least = estimate.shares[role.key]
         if least > (role.memory_share or math.inf) or (role.fills_share and role.key in crowded):

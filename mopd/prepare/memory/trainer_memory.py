@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import nn
 
-from mopd.config import TrainingConfig
+from mopd.config import Quantization, TrainingConfig
+from mopd.models import quantization
 from mopd.models.architecture import Architecture, Layer, is_delta_rule
 from mopd.models.kernels.delta_rule import CHUNK
 from mopd.models.mixtures.expert_division import beneath_adapters
 from mopd.models.model import ACTIVATIONS, CHUNK_LOGITS
 from mopd.models.packed import packing
-from mopd.models.shape import count, shape_of
+from mopd.models.shape import Shape, count, shape_of
 
 # The names of the projections that write a block's result back to the residual stream.
 CLOSING = {"o_proj", "out_proj", "down_proj", "c_proj", "dense", "dense_4h_to_h", "fc2", "fc_out", "w2"}
@@ -29,14 +30,31 @@ class Pass:
     sample_tokens: int
     expert_ranks: int
     architecture: Architecture
+    quantized: frozenset[nn.Module]  # Every rank has these layers whole.
 
 
-def trainer_tensors(training: TrainingConfig, module: Any, sample_tokens: int) -> float:
+def resting_tensors(training: TrainingConfig, module: Any, quantize: Quantization | None) -> tuple[float, float]:
+    """What a rank has on its GPU between two updates: the bytes that an update changes, and the others."""
+    shape, shards = shape_of(module), training.shard_ranks or training.ranks
+    # A trained weight has AdamW's two moments beside it from the first step on, all in fp32.
+    each = 12 if training.optimizer == "adamw" and not training.offload_optimizer else 4
+    frozen = 2 if _is_adapted(module) and training.dtype != "float32" else 4
+    replaced = sum(part.weight.numel() for part in quantization.quantizable(module)) if quantize else 0
+    sharded = (shape.parameters - shape.trained - replaced) * frozen
+    return shape.trained * each / shards, sharded / shards + quantization.weight_bytes(module, quantize, 0)
+
+
+def checkpoint_bytes(shape: Shape, training: TrainingConfig, is_adapter: bool) -> int:
+    return 4 * (shape.trained if is_adapter else shape.parameters) + 8 * shape.trained * (training.optimizer == "adamw")
+
+
+def trainer_tensors(
+    training: TrainingConfig, module: Any, sample_tokens: int, quantize: Quantization | None = None
+) -> float:
     """The bytes that persist through an update, plus the peak of the temporary tensors in one micro-batch."""
     shape, architecture, sharded = shape_of(module), Architecture(module), training.ranks > 1
     layers = [layer.module for layer in architecture.layers]
-    head = module.get_output_embeddings() or module.get_input_embeddings()
-    value, adapted = 4 if training.dtype == "float32" else 2, not head.weight.requires_grad
+    head, value, adapted = _head(module), 4 if training.dtype == "float32" else 2, _is_adapted(module)
     one = Pass(
         value=value,
         weight=value if sharded or adapted else 4,
@@ -45,13 +63,13 @@ def trainer_tensors(training: TrainingConfig, module: Any, sample_tokens: int) -
         sample_tokens=sample_tokens,
         expert_ranks=training.expert_ranks,
         architecture=architecture,
+        quantized=frozenset(quantization.quantizable(module) if quantize else ()),
     )
-    # A trained weight has its gradient and AdamW's two moments beside it, all in fp32.
-    each = 16 if training.optimizer == "adamw" and not training.offload_optimizer else 8
-    lasting: float = shape.trained * each + (shape.parameters - shape.trained) * (value if adapted else 4)
-    lasting /= (shards := training.shard_ranks or training.ranks)
-    if shards < training.ranks:  # The micro-batches' gradients add up apart, until the copies exchange them.
-        lasting += 4 * shape.trained / shards
+    # If the model has several copies, the micro-batches' gradients add up apart until the copies exchange them.
+    shards = training.shard_ranks or training.ranks
+    gradients = 4 * shape.trained / shards * (1 + (shards < training.ranks))
+    unpacked = value * quantization.unpacked_values(module) if quantize else 0
+    lasting = sum(resting_tensors(training, module, quantize)) + gradients + unpacked
 
     tokens = max(training.micro_batch_tokens, math.ceil(sample_tokens / training.sequence_ranks))
     stream: float = tokens * shape.width * one.weight
@@ -99,10 +117,19 @@ def trainer_tensors(training: TrainingConfig, module: Any, sample_tokens: int) -
     return lasting + outside + max(forward, in_head, backward, last)
 
 
+def _head(module: Any) -> Any:
+    return module.get_output_embeddings() or module.get_input_embeddings()
+
+
+def _is_adapted(module: Any) -> bool:
+    return not _head(module).weight.requires_grad
+
+
 def _gathered(layer: Layer, one: Pass, trained: bool = False) -> int:
     """The weights of a layer that a rank holds while it runs. It never has other ranks' experts."""
     experts = sum(count(beneath_adapters(part), trained) for part in layer.experts)
-    return count(layer.module, trained) - experts + experts // one.expert_ranks
+    whole = sum(count(part, trained) for part in layer.module.modules() if part in one.quantized)
+    return count(layer.module, trained) - whole - experts + experts // one.expert_ranks
 
 
 def _kept(layer: Layer, one: Pass) -> float:

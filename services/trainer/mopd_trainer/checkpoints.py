@@ -23,7 +23,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
 from mopd.base.errors import CrashError, InputError, RunError
-from mopd.base.limits import SPARE_BYTES
+from mopd.base.limits import SPARE_BYTES, STAGING_SHARE
 from mopd.base.logs import log
 from mopd.base.ownership import remove_sealed
 from mopd.base.run_folder import (
@@ -46,8 +46,6 @@ from mopd_trainer.learning.sharding import local
 from mopd_trainer.ranks import Ranks
 from mopd_trainer.records.history import History
 from mopd_trainer.tensor_writer import Written, write_tensors
-
-STAGING_SHARE = 0.1  # of a machine's memory
 
 
 @dataclass
