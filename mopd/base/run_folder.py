@@ -41,6 +41,7 @@ class RunFolder:
         self.logs = root / "logs"
         self.ranks = root / ".ranks"
         self.payloads = root / ".payloads"  # the arrays of samples that are too large for the buffer
+        self.images = root / ".images"  # those that the services send each other, by digest
         self.token = root / "token"
         self.start = root / "start"
 

@@ -124,6 +124,8 @@ class FieldsConfig(Section):
     """The dotted path to the whole conversation."""
     completion: Text | None = None
     """The dotted path to the reply that SFT trains on."""
+    images: Text | None = None
+    """The dotted path to the row's [images](data.md#images)."""
 
 
 class HintConfig(Section):
@@ -160,6 +162,8 @@ class DomainConfig(Section):
     leaves out the messages' reasoning fields."""
     fields: FieldsConfig = FieldsConfig()
     """Where the prompt, label or reply is in rows that have none of the [known layouts](data.md#layouts)."""
+    fetch_images: bool = False
+    """Whether to download the images that rows name by URL."""
     filter: Filter = Field(default_factory=dict)
     """Selects this domain's rows from a [mixed file](data.md#mixed-files), by the values at dotted paths."""
     task: str | None = None

@@ -10,6 +10,7 @@ from typing import Any
 from mopd.base.errors import InputError, blaming
 from mopd.config import RunConfig, Section
 from mopd.config.config_file import Tree, build_config, read_tree, set_key
+from mopd.config.python_rows import are_rows, write_rows
 from mopd.tasks import pickled
 
 AnyConfig = str | os.PathLike[str] | Mapping[str, Any] | RunConfig
@@ -17,7 +18,7 @@ AnyConfig = str | os.PathLike[str] | Mapping[str, Any] | RunConfig
 
 @contextmanager
 def validated(config: AnyConfig, overrides: Mapping[str, Any] | None) -> Iterator[RunConfig]:
-    """Yields a validated config. Each task or tool that was a callable names a private file, which lasts for the block.
+    """Yields a validated config. Callables, and rows that were given as objects, are in files that last for the block.
 
     Paths in a file are relative to that file, and all others to the working directory. The arguments are not changed.
     """
@@ -35,6 +36,7 @@ def validated(config: AnyConfig, overrides: Mapping[str, Any] | None) -> Iterato
     _set_keys(tree, overrides or {}, "overrides")
     with tempfile.TemporaryDirectory(prefix="mopd-") as scratch:
         _pickle_tasks(tree.get("domains"), Path(scratch))
+        _store_rows(tree.get("domains"), Path(scratch))
         yield build_config(tree, [], origin, Path.cwd())
 
 
@@ -57,6 +59,15 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _store_rows(domains: Any, folder: Path) -> None:
+    for place, (name, domain) in enumerate(domains.items()) if isinstance(domains, dict) else ():
+        for split in ("train", "eval", "test") if isinstance(domain, dict) else ():
+            if are_rows(domain.get(split)):
+                images = fields.get("images") if isinstance(fields := domain.get("fields"), dict) else None
+                with blaming(f"domains.{name}.{split}"):
+                    domain[split] = write_rows(domain[split], folder / f"{split}-{place}.jsonl", images)
 
 
 def _pickle_tasks(domains: Any, folder: Path) -> None:

@@ -22,6 +22,8 @@ class Plan:
     models: Mapping[str, Any] = field(default_factory=dict)
     datasets: Mapping[str, Any] = field(default_factory=dict)
     divisions: Mapping[str, Division] = field(default_factory=dict)  # by domain
+    # By a key such as `domains.a.train`, a digest of the images of each `train` or `eval` split that has any.
+    images: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     updates: int | None = None  # what `training.epochs` comes to
     # Where the models are loaded from, if the config names a run, a checkpoint, an adapter's folder or a merge.
     student: ModelConfig | None = None

@@ -25,6 +25,10 @@ class ResolvedConfig(RunConfig):
     def divisions(self) -> Mapping[str, Division]:
         return self.plan.divisions
 
+    @property
+    def has_images(self) -> bool:
+        return bool(self.plan.images)
+
     def is_open(self, key: str) -> bool:
         """Whether mopd may choose this setting."""
         return _is_open(self.given, key)

@@ -4,14 +4,18 @@ A message shows images if it has the key `images`. Its `content` then has one `<
 In any other message, that mark is ordinary text.
 """
 
+import base64
 import hashlib
 import io
+import re
 import stat
 import threading
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,8 +25,17 @@ if TYPE_CHECKING:
     from PIL.Image import Image as Picture
 
 MARK, IMAGES = "<image>", "images"
-# Pillow reads many more, some of them by running another program.
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+# How the files of each format begin. Pillow reads many more, some of them by running another program.
+FORMATS = {
+    "PNG": rb"\x89PNG",
+    "JPEG": rb"\xff\xd8\xff",
+    "WEBP": rb"RIFF....WEBP",
+    "GIF": rb"GIF8[79]a",
+    "BMP": rb"BM....\0\0\0\0",
+    "TIFF": rb"II[*+]\0|MM\0[*+]",
+}
+ORIENTATION = 0x0112  # the EXIF tag, whose values from 5 to 8 turn a picture on its side
+THUMBNAIL_PIXELS = 256  # of its longer side
 DECODED_BYTES = 2**28  # of the pictures that a process keeps
 
 
@@ -35,7 +48,31 @@ class Image:
 
     @classmethod
     def of(cls, source: Path | bytes) -> "Image":
-        return cls(hashlib.sha256(_read(source)).hexdigest(), source)
+        if not media_type(data := _read(source)):
+            raise unknown_format(_name(source))
+        return cls(hashlib.sha256(data).hexdigest(), source)
+
+    def __str__(self) -> str:
+        return f"sha256:{self.digest}"
+
+    @cached_property
+    def size(self) -> tuple[int, int]:
+        """The width and height of `picture`. A photograph's header gives them, so it is not decoded."""
+        with _opened(self) as picture:
+            if picture.format in ("JPEG", "MPO", "WEBP"):
+                width, height = picture.size
+                return (height, width) if picture.getexif().get(ORIENTATION) in range(5, 9) else (width, height)
+        return self.picture().size
+
+    def data_url(self) -> str:
+        return data_url(self.data())
+
+    def thumbnail(self) -> str:
+        """A data URL of a small copy, for people to look at."""
+        picture, file = self.picture().convert("RGBA"), io.BytesIO()
+        picture.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
+        picture.save(file, "WEBP")
+        return data_url(file.getvalue())
 
     def data(self) -> bytes:
         """The bytes of its file."""
@@ -66,6 +103,18 @@ def parts_of(message: Mapping[str, Any]) -> list[str | Image]:
     return [part for part in (first, *(part for pair in zip(images, texts, strict=True) for part in pair)) if part]
 
 
+def media_type(data: bytes) -> str | None:
+    return next((f"image/{name.lower()}" for name, start in FORMATS.items() if re.match(start, data, re.DOTALL)), None)
+
+
+def data_url(data: bytes) -> str:
+    return f"data:{media_type(data)};base64,{base64.b64encode(data).decode()}"
+
+
+def unknown_format(name: str) -> ValueError:
+    return ValueError(f"{name} is damaged, or in none of the formats {', '.join(FORMATS)}; replace it")
+
+
 def _name(source: Path | bytes) -> str:
     return f"the image {source}" if isinstance(source, Path) else "an image"
 
@@ -82,21 +131,27 @@ def _read(source: Path | bytes) -> bytes:
 
 
 def _decode(image: Image) -> "Picture":
-    from PIL import Image as Pillow
     from PIL import ImageOps
+
+    with _opened(image) as picture:
+        return ImageOps.exif_transpose(picture)  # It is a copy, which does not hold on to the file's bytes.
+
+
+@contextmanager
+def _opened(image: Image) -> Iterator["Picture"]:
+    from PIL import Image as Pillow
 
     data, name = image.data(), _name(image.source)
     try:
         with warnings.catch_warnings(action="ignore"):  # Pillow warns of large images, and of odd EXIF tags.
-            picture = Pillow.open(io.BytesIO(data), formats=FORMATS)
+            picture = Pillow.open(io.BytesIO(data), formats=list(FORMATS))
             if picture.width * picture.height > limits.IMAGE_PIXELS:
                 raise Pillow.DecompressionBombError
-            picture.load()
-            return ImageOps.exif_transpose(picture)  # It is a copy, which does not hold on to the file's bytes.
+            yield picture
     except Pillow.DecompressionBombError:
         raise ValueError(f"{name} has more than the limit of {limits.IMAGE_PIXELS:,} pixels; shrink it") from None
     except Pillow.UnidentifiedImageError:
-        raise ValueError(f"{name} is damaged, or in none of the formats {', '.join(FORMATS)}; replace it") from None
+        raise unknown_format(name) from None
     except Exception as error:  # Pillow's decoders raise errors of many types.
         raise ValueError(f"{name} is damaged ({error}); replace it") from error
 

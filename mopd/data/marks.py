@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from mopd.base.errors import InputError
+from mopd.data.image_rows import ASKING
+from mopd.data.images import MARK, images_of
 from mopd.data.row import Row, as_messages
 
 
@@ -65,13 +67,30 @@ class Marker:
 
 
 def prompt_hash(row: Row, seed: int = 0) -> int:
-    """It ignores the system message, letter case and extra spaces, and does not depend on the file's format."""
+    """It ignores the system message, letter case and extra spaces, and does not depend on the file's format.
+
+    An image counts by its digest.
+    """
     try:
-        text = " ".join(message["content"] for message in as_messages(row.prompt) if message["role"] != "system")
+        messages = [message for message in as_messages(row.prompt) if message["role"] != "system"]
+        text = " ".join([message["content"] for message in messages])
+        if MARK in text:
+            text += "".join(f" {image.digest}" for image in images_of(messages))
     except InputError:  # An environment's row has no prompt, and any other row's fault is reported by the checks.
         text = json.dumps({key: str(value) for key, value in row.fields.items() if value is not None}, sort_keys=True)
     words = f"{seed} {' '.join(text.casefold().split())}"
     return int.from_bytes(hashlib.blake2b(words.encode(errors="surrogatepass"), digest_size=8).digest())
+
+
+def digest_images(rows: Iterable[Row]) -> str | None:
+    """One digest of all the images that the rows show, in their order. It is None if they show none."""
+    digest, count = hashlib.sha256(), 0
+    for row in rows:
+        for key in (key for key in ASKING if isinstance(row.fields.get(key), list)):
+            for image in images_of(message for message in row.fields[key] if isinstance(message, dict)):
+                digest.update(str(getattr(image, "digest", "")).encode())
+                count += 1
+    return digest.hexdigest() if count else None
 
 
 def prompt_hashes(rows: Sequence[Row], seed: int) -> np.ndarray:

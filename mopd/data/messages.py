@@ -9,6 +9,7 @@ from pydantic_core import from_json
 
 from mopd.config.domains import MEDIA_COLUMN
 from mopd.data.cells import decoded, is_blank
+from mopd.data.images import IMAGES, Image
 
 Messages = list[dict[str, Any]]
 
@@ -18,10 +19,12 @@ UNTEMPLATED = "mopd_untemplated"
 IGNORED = "mopd_ignored"
 # A row with this field had a `tools` column that differs from the domain's tools, which have replaced it.
 OTHER_TOOLS = "mopd_other_tools"
+# This field names a row's `image` or `images` column if that holds something else, which no model gets.
+NOT_IMAGES = "mopd_not_images"
 # When a reply continues a prefill from the prompt, this field is the prefill's length in characters.
 GIVEN = "mopd_given"
 REASONING = ("reasoning_content", "reasoning", "thinking")
-TEXT_ONLY = "and mopd gives a model only text; remove that from the row, or remove the row"
+TEXT_ONLY = "and mopd gives a model only text, and the images of a row's prompt; remove that, or remove the row"
 OPEN_REASONING = "a prompt that ends within the reasoning must have it in `content`, after <think>"
 
 
@@ -71,10 +74,14 @@ def _read(key: str, item: Any) -> dict[str, Any]:
     # A template would write "Assistant" into the text as it is, and SFT would not train on that turn.
     if not _is_role(role):
         raise ValueError(f"{role!r} is not a role; write system, user, assistant or tool")
-    if media := next((name for name in item if MEDIA_COLUMN.fullmatch(name) and not is_blank(item[name])), None):
+    is_attached = isinstance(images := item.get(IMAGES), list) and all(isinstance(image, Image) for image in images)
+    others = (name for name in item if MEDIA_COLUMN.fullmatch(name) and not (name == IMAGES and is_attached))
+    if media := next((name for name in others if not is_blank(item[name])), None):
         raise ValueError(f"`{key}` has a message with `{media}`, {TEXT_ONLY}")
     # Parquet gives every message every key, and templates ask whether `tool_calls` is there.
     message = {name: value for name, value in item.items() if value is not None and value != []}
+    if not is_attached:
+        message.pop(IMAGES, None)
     message["content"] = _text(key, message.get("content", "" if role == "assistant" else None))
     for blank in [key for key in REASONING if isinstance(message.get(key), str) and not message[key].strip()]:
         del message[blank]  # For blank reasoning, a template would open a second thinking block.

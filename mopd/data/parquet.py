@@ -12,6 +12,7 @@ import pyarrow.parquet
 
 from mopd.base import limits
 from mopd.config.domains import OTHER_NAMES
+from mopd.data.images import data_url, media_type
 from mopd.data.rows import PAGE_BYTES, PAGE_ROWS, too_long
 from mopd.data.selection import Selection
 
@@ -116,4 +117,6 @@ def _plain(column: Any) -> Any:
 
 
 def _text(value: object) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    if not isinstance(value, bytes):
+        return str(value)
+    return data_url(value) if media_type(value) else value.decode(errors="replace")

@@ -59,8 +59,8 @@ def choose_filters(
 
 
 def _teacher_field(rows: Iterable[Row]) -> str | None:
-    first = list(islice(rows, FIRST_ROWS))
-    return next((field for field in TEACHER_FIELDS if any(_named(row, field) is not None for row in first)), None)
+    found = {field for row in islice(rows, FIRST_ROWS) for field in TEACHER_FIELDS if _named(row, field) is not None}
+    return next((field for field in TEACHER_FIELDS if field in found), None)
 
 
 def _first_rows(rows: Iterable[Row], field: str) -> dict[str | None, Row]:

@@ -9,7 +9,10 @@ from pydantic_core import from_json
 
 from mopd.base.errors import InputError
 from mopd.config import as_text
-from mopd.data.cells import decoded, is_null
+from mopd.data import image_store
+from mopd.data.cells import decoded, is_blank, is_null
+from mopd.data.image_rows import attach, has_own_images, image_columns
+from mopd.data.images import Image
 from mopd.data.messages import (
     GIVEN,
     IGNORED,
@@ -35,7 +38,32 @@ class Row:
 
     @classmethod
     def parse(cls, where: str, text: str) -> "Row":
-        return cls(where, parse_fields(where, text.encode(errors="surrogatepass")))
+        """A row from a call. Its images are references or data URLs, so it cannot name a file."""
+        row = cls(where, fields := parse_fields(where, text.encode(errors="surrogatepass")))
+        with row.blamed():
+            if image_store.PREFIX in text:
+                fields |= image_store.replaced(fields, _referred)
+            columns = [column for column in image_columns(fields) if not is_blank(row.column(column))]
+            if columns or has_own_images(fields):
+                attach(fields, columns, image_store.resolve)
+        return row
+
+    def to_json(self) -> str:
+        """For `parse`. By now, a column of images has been given to the messages, or is not meant for them."""
+        read = [column for column in image_columns(self.fields) if column not in self.fields.get(IGNORED, ())]
+        return image_store.to_json(
+            self.fields | {IGNORED: [*self.fields.get(IGNORED, ()), *read]} if read else self.fields
+        )
+
+    @property
+    def has_images(self) -> bool:
+        return has_own_images(self.fields)
+
+    @property
+    def plain_fields(self) -> dict[str, Any]:
+        """For the user's code, which gets the messages' images, and any that the row holds itself, as data URLs."""
+        with self.blamed():
+            return image_store.as_texts(self.fields, Image.data_url) if self.has_images else self.fields
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -163,6 +191,10 @@ class Row:
         if "reasoning" in self.fields.get(IGNORED, ()):
             return [{name: value for name, value in m.items() if name not in REASONING} for m in messages]
         return messages
+
+
+def _referred(value: Any) -> Any:
+    return image_store.resolve(value) if isinstance(value, str) and image_store.REFERENCE.fullmatch(value) else value
 
 
 def parse_fields(where: str, text: bytes) -> dict[str, Any]:

@@ -55,6 +55,10 @@ def bounded_lines(name: str, text: IO[str]) -> Iterator[str]:
         yield line
 
 
+def _names_images(page: bytes) -> bool:
+    return b"MAGE" in page or (b"mage" in page and page.count(b"mage") > page.count(b" image"))
+
+
 class _Page(NamedTuple):
     first: int
     offset: int
@@ -62,6 +66,7 @@ class _Page(NamedTuple):
     size: int
     file: str
     read: ReadPage
+    names_images: bool  # whether it has the word "image" anywhere but in a sentence
 
 
 class Rows(Sequence[Row]):
@@ -85,7 +90,7 @@ class Rows(Sequence[Row]):
     def add(self, file: str, count: int, page: bytes, read: ReadPage) -> None:
         offset = self._spool.seek(0, 2)
         stored = self._spool.write(self._codec.compress(page, asbytes=True))
-        self._pages.append(_Page(self._count, offset, stored, len(page), file, read))
+        self._pages.append(_Page(self._count, offset, stored, len(page), file, read, _names_images(page)))
         self._count += count
 
     def __len__(self) -> int:
@@ -108,13 +113,19 @@ class Rows(Sequence[Row]):
         page = self._pages[bisect_right(self._pages, at, key=lambda page: page.first) - 1]
         return next(self._read(page, slice(at - page.first, at - page.first + 1), [{}]))
 
+    def with_images(self) -> Iterator[Row]:
+        """The rows that have images. Pages of text are passed over unread."""
+        for page in (page for page in self._pages if page.names_images or self._shaper.names_images):
+            rows = self._read(page, slice(0, PAGE_ROWS), [{} for _ in range(PAGE_ROWS)])
+            yield from (row for row in rows if row.has_images)
+
     def as_stored(self) -> Iterator[dict[str, Any]]:
         """Each row's fields as its file has them."""
         return (fields for page in self._pages for _, fields in self._parse(page, slice(0, PAGE_ROWS)))
 
     def _read(self, page: _Page, part: slice, texts: Iterable[dict[str, str]]) -> Iterator[Row]:
         for (place, fields), rendered in zip(self._parse(page, part), texts, strict=False):
-            yield self._shaper.row(f"{page.file}, {place}", fields, rendered)
+            yield self._shaper.row(page.file, place, fields, rendered)
 
     def _parse(self, page: _Page, part: slice) -> Iterable[tuple[str, dict[str, Any]]]:
         with self._lock:

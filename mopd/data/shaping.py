@@ -1,11 +1,11 @@
 """Gives a stored row the fields that the rest of mopd reads: `prompt` or `messages`, `completion`, `label`, `system`
-and `tools`.
+and `tools`. Its images go into the messages that show them.
 
 They are copied in beside the row's own, since the fields are all that evaluation sends to another service.
 """
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from mopd.base.errors import InputError
@@ -14,8 +14,11 @@ from mopd.config import DomainConfig
 from mopd.config.domains import MEDIA_COLUMN, OTHER_NAMES, UNREAD
 from mopd.data.cells import is_blank, is_null
 from mopd.data.columns import adopt, schemas
+from mopd.data.image_rows import attach, has_marks, has_own_images, image_columns, listed
+from mopd.data.image_sources import find, names_image
+from mopd.data.images import IMAGES, Image
 from mopd.data.layouts import alpaca_prompt, from_sharegpt
-from mopd.data.messages import IGNORED, OTHER_TOOLS, UNTEMPLATED, read_tools
+from mopd.data.messages import IGNORED, NOT_IMAGES, OTHER_TOOLS, UNTEMPLATED, read_tools
 from mopd.data.row import Row, dig
 from mopd.data.templates import Template
 from mopd.tasks import TASKS
@@ -26,7 +29,9 @@ REPLY_COLUMNS = ("completion", "output", "response", "label")
 
 
 class Shaper:
-    def __init__(self, domain: DomainConfig) -> None:
+    def __init__(self, domain: DomainConfig, finder: Callable[[str, str], Image] | None = None) -> None:
+        """`finder` takes what a row says of an image, and the name of its file."""
+        self._find = finder or functools.partial(find, fetches=domain.fetch_images)
         paths: dict[str, str] = domain.fields.model_dump(exclude_none=True)
         sources = {"prompt": domain.prompt_template, "completion": domain.completion_template}
         self._templates = {key: Template(f"{key}_template", text) for key, text in sources.items() if text}
@@ -58,6 +63,7 @@ class Shaper:
         self._other_names = [c for c, name in OTHER_NAMES.items() if c not in self.placed and name not in self._ignored]
         # A column that the config reads as text is no image, whatever its name.
         self._not_media = {_singular(name) for name in (*templated, *heads(*paths.values(), *hint), *self._ignored)}
+        self.names_images = IMAGES in paths
 
     def check_fields(self, source: str, rows: Iterable[Mapping[str, Any]]) -> None:
         """Refuses a template that reads a field which no row has, even only in a test, since that must be a typo.
@@ -65,16 +71,22 @@ class Shaper:
         It also refuses one that prints a field which is empty in every row.
         """
         missing = {field: t.key for t in self._templates.values() for field in t.fields if field not in self._paths}
+        wanted = self._paths.get(IMAGES)  # A row may have no images, so a typo shows only in that none has any.
         empty = {path: template.key for template in self._templates.values() for path in template.printed}
         seen: dict[str, Any] = {}
         for fields in rows:
             seen |= fields
+            wanted = wanted if wanted and dig(fields, wanted) is None else None
             for template in self._templates.values():
                 if slip := next((name for name in template.slips if name in seen), None):
                     raise InputError(f"{template.key} has {{{slip}}}; write {{{{ {slip} }}}}, with two braces")
             empty = {path: key for path, key in empty.items() if self._is_empty(fields, path)}
-            if missing.keys() <= seen.keys() and not empty:
+            if missing.keys() <= seen.keys() and not empty and not wanted:
                 return
+        if wanted:
+            raise InputError(
+                f"{source}: no row has `{wanted}` (the rows have: {', '.join(seen)[:300]}); correct `fields.images`"
+            )
         if missing.keys() <= seen.keys():
             raise InputError(
                 f"{source}: {empty[min(empty)]} prints `{'.'.join(min(empty))}`, which is empty in every row; "
@@ -86,10 +98,11 @@ class Shaper:
             "correct the template, or the names of the file's columns"
         )
 
-    def row(self, where: str, fields: dict[str, Any], texts: dict[str, str]) -> Row:
+    def row(self, file: str, place: str, fields: dict[str, Any], texts: dict[str, str]) -> Row:
         """`texts` receives what the templates make of the row. If it has that already, they are not rendered."""
+        where = f"{file}, {place}"
         try:
-            self._refuse_media(fields)
+            columns = self._columns_of_images(fields) if _media_columns(tuple(fields)) else []
             if self._paths:
                 fields |= {key: dig(fields, path) for key, path in self._paths.items()}
             if self._templates:
@@ -100,6 +113,8 @@ class Shaper:
             if not fields.keys().isdisjoint(self._other_names):
                 adopt(fields, self._other_names)
             self._from_other_layouts(fields)
+            if columns or self.names_images or has_own_images(fields):
+                self._attach_images(file, fields, columns)
         except ValueError as error:
             raise InputError(f"{where}: {error}") from error
         if self._ignored:
@@ -125,13 +140,32 @@ class Shaper:
         value = dig(value, ".".join(path[1:])) if path[1:] else value
         return not is_null(value) and is_blank(value)
 
-    def _refuse_media(self, fields: dict[str, Any]) -> None:
-        for column in _media_columns(tuple(fields)):
-            if _singular(column) not in self._not_media and not is_blank(fields[column]):
-                raise ValueError(
-                    f"the model would not get the row's `{column}`, since mopd gives it only text; remove such rows, "
-                    f"or set the domain's `ignore_columns: [{column}]` if the column is not meant for the model"
-                )
+    def _columns_of_images(self, fields: dict[str, Any]) -> list[str]:
+        """Refuses any other column of images, audio or video that would not reach the model."""
+        media = (column for column in _media_columns(tuple(fields)) if _singular(column) not in self._not_media)
+        filled, read = [c for c in media if not is_blank(fields[c])], () if self.names_images else image_columns(fields)
+        if column := next((column for column in filled if column not in read), None):
+            cure = f"set the domain's `fields.images: {column}`" if column[0] in "iI" else "remove such rows"
+            raise ValueError(
+                f"the model would not get the row's `{column}`, since mopd gives it only text and one column of "
+                f"images; {cure}, or set `ignore_columns: [{column}]` if the column is not meant for the model"
+            )
+        return filled
+
+    def _attach_images(self, file: str, fields: dict[str, Any], columns: list[str]) -> None:
+        has_own = has_own_images(fields)
+        if self.names_images:
+            columns = [] if is_blank(fields[IMAGES]) else [IMAGES]
+        elif not (has_own or any(names_image(listed(fields[c]), file) for c in columns) or has_marks(fields)):
+            fields[NOT_IMAGES], columns = columns[0], []
+        try:
+            if columns or has_own:
+                attach(fields, columns, lambda text: self._find(text, file))
+        except ValueError as error:
+            if self.names_images or has_own or has_marks(fields):
+                raise
+            cure = f"If `{columns[0]}` is not meant for the model, set the domain's `ignore_columns: [{columns[0]}]`"
+            raise ValueError(f"{error}. {cure}") from error
 
     def _render(self, key: str, fields: dict[str, Any]) -> str:
         template = self._templates[key]

@@ -19,9 +19,7 @@ from mopd.episodes.referee import Referee
 from mopd.episodes.toolbox import Toolbox
 from mopd.rpc.causes import sendable
 from mopd.rpc.channels import together
-from mopd.samples.prompt import Prompt
-from mopd.samples.sample import INT
-from mopd.samples.wire import as_answer, unpack
+from mopd.samples.wire import as_answer, sent_prompt
 from mopd.tasks.user_code import TaskError
 from mopd.text.tokenizer import Tokenizer
 from mopd.v1 import generation_pb2
@@ -73,13 +71,15 @@ class Answerer:
         row = Row.parse(where, prompt.row) if prompt.HasField("row") else Row(where, {"prompt": prompt.text})
         if questions.task and prompt.HasField("tokens"):
             raise InputError(f"{where}: a task needs a row, not tokens")
+        if prompt.images and not prompt.HasField("tokens"):
+            raise InputError(f"{where}: `images` go with tokens; a row holds its own")
         referee = Referee(questions.task or None, row, self._rules.reward_seconds, self._rules.grading)
         tokenizer = self._player.tokenizer
         try:
             async with referee:
                 opening = None if prompt.HasField("tokens") else await Opener(tokenizer).open(referee)
                 with row.blamed():
-                    read = opening.prompt if opening else Prompt(unpack(prompt.tokens, INT))
+                    read = opening.prompt if opening else sent_prompt(prompt.tokens, prompt.images)
                     said = opening.said if opening else None
                     limit, stop = questions.max_tokens or self._sampling.max_tokens, self._sampling.stop
                     first = Request(read, limit, questions.temperature, seed, questions.candidates, stop, adapter)

@@ -22,6 +22,10 @@ from mopd.tasks.worker_process import StuckError
 from mopd.tasks.workers import Job
 
 DEFAULT_GRADING = GradingConfig()
+NO_IMAGES = (
+    "the row has images, and an environment writes its own messages, which are text; "
+    "set the domain's `ignore_columns: [images]` if they are meant for the environment"
+)
 
 
 class UngradedError(TaskError):
@@ -55,6 +59,8 @@ class Referee:
         if not await self._do(Job.of_task(task, None, self._seconds)):  # It is a function.
             self.task = task if self._judges else None
             return self.row.prompt
+        if self.row.has_images:
+            raise InputError(f"{self.row.where}: {NO_IMAGES}")
         self.environment = HostedEnvironment(task, self._seconds)
         return self.row.with_tools(self._said(await self._wait(self.environment.start(fields))))
 
@@ -71,7 +77,7 @@ class Referee:
             turn: Turn = self.environment.respond(reply)
             return turn
         if self.environment is None:
-            return Turn(reward=await self._do(Job.reward(self.task, reply, self.row.fields, self._seconds)))
+            return Turn(reward=await self._do(Job.reward(self.task, reply, self.row.plain_fields, self._seconds)))
         turn = await self._wait(self.environment.respond(reply))
         return turn if turn.message is None else replace(turn, message=self._said(turn.message))
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from mopd.base.arrays import Array
 from mopd.base.errors import InputError
 from mopd.data import Row
+from mopd.data.images import images_of
 from mopd.samples.prompt import Prompt
 from mopd.samples.sample import Sample
 from mopd.text.tokenizer import Tokenizer
@@ -13,9 +14,10 @@ from mopd.text.tokenizer import Tokenizer
 
 def reply_sample(tokenizer: Tokenizer, domain: str, row: Row) -> Sample:
     with row.blamed():
-        ids, mask = tokenizer.encode_conversation(row.conversation)
+        ids, mask = tokenizer.encode_conversation(messages := row.conversation)
+    last = max(i for i, message in enumerate(messages) if message["role"] == "assistant" and message.get("weight", 1))
     start = max(1, int(mask.argmax()))
-    return Sample(row.where, domain, Prompt(ids[:start]), ids[start:], mask[start:])
+    return Sample(row.where, domain, Prompt(ids[:start], images=images_of(messages[:last])), ids[start:], mask[start:])
 
 
 def held_out_replies(tokenizer: Tokenizer, domain: str, rows: Iterable[Row], context: int | None) -> list[Sample]:

@@ -11,6 +11,7 @@ from typing import Any
 from mopd.base.order import derive_seed
 from mopd.config import EvaluationConfig
 from mopd.data import Row
+from mopd.data.image_store import as_texts
 from mopd.evaluation.estimates import interval, pass_at_k
 from mopd.rpc.channels import together
 from mopd.samples.sample import mean_metrics
@@ -69,7 +70,7 @@ class Evaluation:
                 "row": index,
                 "prompt": json.loads(answer.opening)
                 if answer.opening
-                else fields.get("prompt") or fields.get("messages"),
+                else as_texts(fields.get("prompt") or fields.get("messages"), str),
                 "response": answer.text,
                 "reward": answer.reward if answer.HasField("reward") else None,
                 "metrics": dict(answer.metrics),
@@ -96,7 +97,7 @@ class Evaluation:
 async def evaluate(ask: Ask, asking: Asking, rows: Sequence[Row], first: int = 0) -> Evaluation:
     """Rows that are a stretch of a longer list, from its row `first` on, are sampled as they would be in that list."""
     settings = asking.settings
-    prompts = [Prompt(row=json.dumps(row.fields), where=row.where) for row in rows for _ in range(settings.samples)]
+    prompts = [prompt for row in rows for prompt in [Prompt(row=row.to_json(), where=row.where)] * settings.samples]
     calls = [
         Questions(
             prompts=prompts[start : start + PROMPTS_PER_CALL],

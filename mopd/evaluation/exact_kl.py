@@ -57,7 +57,7 @@ def reverse_kls(
     reader = theirs if reads_own_template(teaching, name, ours.describe(), theirs.describe()) else ours
     teacher, found = engine.model, {}
     for domain, (held_out, sampled) in domains.items():
-        asked, hinted = _pairs(held_out, sampled, ours), _pairs(held_out.for_teacher(), sampled, reader)
+        asked, hinted = _pairs(held_out, sampled, ours, ours), _pairs(held_out.for_teacher(), sampled, reader, theirs)
         total = 0.0
         for batch in _batches(student, asked, budget):
             our_states = _states(student, [asked[row] for row in batch], budget)
@@ -67,9 +67,14 @@ def reverse_kls(
     return found
 
 
-def _pairs(held_out: HeldOut, sampled: Evaluation, reader: Tokenizer) -> list[Pair]:
-    both = zip(held_out.rows, sampled.answers, strict=True)
-    return [Pair(make_prompt(row.prompt, reader), unpack(answer.tokens, INT)) for row, answer in both]
+def _pairs(held_out: HeldOut, sampled: Evaluation, reader: Tokenizer, of_images: Tokenizer) -> list[Pair]:
+    """A model reads a row with images through its own processor."""
+    pairs = []
+    for row, answer in zip(held_out.rows, sampled.answers, strict=True):
+        with row.blamed():
+            prompt = make_prompt(row.prompt, of_images if row.has_images else reader)
+        pairs.append(Pair(prompt, unpack(answer.tokens, INT)))
+    return pairs
 
 
 def _batches(model: CausalModel, pairs: Sequence[Pair], budget: int) -> list[list[int]]:

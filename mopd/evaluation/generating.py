@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import shutil
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
@@ -21,6 +22,8 @@ from mopd.config.resolved import ResolvedConfig
 from mopd.config.teaching import teacher_of
 from mopd.data import Row, rows_by_domain
 from mopd.data.hints import for_teacher
+from mopd.data.image_sources import fetched_folder
+from mopd.data.images import IMAGES, Image, images_of
 from mopd.data.messages import Chat, as_fields
 from mopd.data.row import as_messages
 from mopd.engines import create_engine, running
@@ -155,7 +158,7 @@ def _models(known: KnownModels, job: Job, teachers: Iterable[str]) -> Iterator[S
         yield from sources({f"teachers.{name}": known.teachers[name]})
 
 
-def _settings(config: RunConfig, job: Job, teachers: Iterable[str]) -> dict[str, Any]:
+def _settings(config: ResolvedConfig, job: Job, teachers: Iterable[str]) -> dict[str, Any]:
     """The settings and the data that the answers depend on. Models are compared by content, and not by name."""
     wanted = ["seed", "domains.*", "sampling.*"]
     for name in filter(None, teachers):
@@ -164,6 +167,7 @@ def _settings(config: RunConfig, job: Job, teachers: Iterable[str]) -> dict[str,
     settings = {
         key: value for key, value in meaning(config).items() if any(fnmatchcase(key, pattern) for pattern in wanted)
     }
+    settings |= {f"{key} (its images)": found for key, found in config.plan.images.items() if key.endswith(".train")}
     return {**asdict(job), **settings, **data_digests(config.domains, "train")}
 
 
@@ -184,7 +188,11 @@ async def _answer(ask: Ask, job: Job, part: Part, room: Room | None) -> None:
     asked = (item for item in kept.items() for _ in range(job.samples))
     for (place, row), answer in zip(asked, found.answers, strict=True):
         counts[verdict := _verdict(answer, job.min_reward)] += 1
-        lines += [{"domain": part.asking.domain, "row": place, **_fields(row, answer)}] if verdict == WRITTEN else []
+        if verdict == WRITTEN:
+            fields = _fields(row, answer)
+            with row.blamed():
+                fields = _with_column(fields, part.path.parent.parent) if row.has_images else fields
+            lines.append({"domain": part.asking.domain, "row": place, **fields})
     write_document(part.path, {"counts": +counts, "rows": lines})
 
 
@@ -231,6 +239,19 @@ def _fields(row: Row, answer: Answer) -> dict[str, Any]:
         )
         return {"messages": fields.pop("prompt"), **fields, **label, **reward}
     return {**as_fields(row.prompt), "completion": answer.text, **label, **reward}
+
+
+def _with_column(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Moves the messages' images to the column `images`. `folder` is that of the file that is written."""
+
+    def written(image: Image) -> str:
+        if isinstance(image.source, Path) and not image.source.is_relative_to(fetched_folder()):
+            return os.path.relpath(image.source, folder)
+        return image.data_url()
+
+    said = fields[key := "messages" if "messages" in fields else "prompt"]
+    plain = [{name: value for name, value in message.items() if name != IMAGES} for message in said]
+    return fields | {key: plain, IMAGES: list(map(written, images_of(said)))}
 
 
 def _join(parts: list[Part], path: Path) -> dict[str, Counter[str]]:

@@ -14,7 +14,7 @@ from mopd.runs.provenance import Source, describe_source
 
 RECORD = "job.json"
 # These name a place, or have no effect on an answer.
-NOT_COMPARED = r"model|models|user_code|domains\.[^.]+\.(eval|test|try_task|grade_training)"
+NOT_COMPARED = r"model|models|user_code|domains\.[^.]+\.(eval|test|try_task|grade_training|fetch_images)"
 
 
 def claim_parts(

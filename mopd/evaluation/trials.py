@@ -24,7 +24,7 @@ from mopd.rpc.clients.rollout import RolloutClient
 from mopd.runs.incarnations import count_incarnation
 from mopd.runs.stored_models import described_student, described_teachers
 from mopd.samples.sample import FLOAT, INT, Sample
-from mopd.samples.wire import pack, unpack
+from mopd.samples.wire import pack, pack_prompt, unpack
 from mopd.v1.buffer_pb2 import OpenRequest, Weights
 from mopd.v1.generation_pb2 import Answer, Questions
 
@@ -45,7 +45,7 @@ class Trial:
 
     async def read(self, sample: Sample) -> Array:
         """The log-probability of each token of a response that the model did not write."""
-        prompt, response = pack(sample.prompt.ids, INT), pack(sample.response, INT)
+        prompt, response = pack_prompt(sample.prompt), pack(sample.response, INT)
         return unpack(await self.rollout.read(prompt, response, self.weights), FLOAT)
 
 

@@ -148,7 +148,7 @@ def _locator(config: ResolvedConfig) -> Callable[[], Path]:
     """Names the merge's folder by a hash of its inputs, so that no service picks up an earlier attempt's merge."""
     # A replica looks for the merge before it knows the run's other choices.
     chosen = {key: value for key, value in config.choices.settings.items() if key == "student.merge"}
-    run, config = RunFolder(config.output), resolve(config, choices=Choices(chosen))
+    images, run, config = config.plan.images, RunFolder(config.output), resolve(config, choices=Choices(chosen))
 
     @cache
     def name() -> str:
@@ -159,6 +159,7 @@ def _locator(config: ResolvedConfig) -> Callable[[], Path]:
             [(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats],
             config.model_dump(mode="json", include=DECIDE_THE_MERGE),
             pinned_digests(config.output, config.domains, "train", "eval"),
+            *images.values(),
         ]
         return f"merge-{hashlib.sha256(json.dumps(made_from, sort_keys=True).encode()).hexdigest()[:12]}"
 

@@ -163,6 +163,7 @@ def _show(example: Row) -> dict[str, Any]:
     return {
         **example,
         "prompt": prompt if len(prompt) <= PROMPT_CHARACTERS else "…" + prompt[-PROMPT_CHARACTERS:],
+        "thumbnails": [url for url in example.get("thumbnails", ()) if url.startswith("data:image/")],
         "spans": spans,
         "steps": list(_steps(example.get("turns", ()))),
         "left_out": example.get("length", 0) - len(example.get("tokens", ())),

@@ -1,10 +1,11 @@
-"""Removes the files in which large samples wait. Any file of the user's among them stays."""
+"""Removes the files in which large samples and images wait. Any file of the user's among them stays."""
 
 from contextlib import suppress
 
 from mopd.base.run_folder import RunFolder
 
 LEASE = "[0-9a-f]" * 32
+DIGEST = "[0-9a-f]" * 64
 
 
 def remove_payloads(folder: RunFolder, through_update: int | None = None) -> None:
@@ -18,3 +19,10 @@ def remove_payloads(folder: RunFolder, through_update: int | None = None) -> Non
     if through_update is None:
         with suppress(OSError):
             folder.payloads.rmdir()
+
+
+def remove_images(folder: RunFolder) -> None:
+    with suppress(OSError):
+        for path in list(folder.images.glob(f"{DIGEST}*")):
+            path.unlink(missing_ok=True)
+        folder.images.rmdir()

@@ -16,7 +16,7 @@ from mopd.config.resolved import resolve
 
 def stored_plan(manifest: Mapping[str, Any]) -> Plan:
     divisions = {name: Division(**record) for name, record in manifest.get("rows", {}).get("domains", {}).items()}
-    return Plan(manifest.get("models", {}), manifest.get("datasets", {}), divisions)
+    return Plan(manifest.get("models", {}), manifest.get("datasets", {}), divisions, images=manifest.get("images", {}))
 
 
 def stored_choices(manifest: Mapping[str, Any]) -> Choices:

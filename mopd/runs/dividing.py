@@ -20,8 +20,9 @@ from mopd.config.resolved import ResolvedConfig, resolve
 from mopd.data import Row, stored_rows
 from mopd.data.files import digest
 from mopd.data.holdout import divide, hold_out
-from mopd.data.marks import Marker, Marks, prompt_hashes
+from mopd.data.marks import Marker, Marks, digest_images, prompt_hashes
 from mopd.data.routing import choose_filters
+from mopd.data.rows import Rows as Stored
 from mopd.runs.decisions import (
     begun_manifest,
     is_from_before_plans,
@@ -175,14 +176,18 @@ def _divided(
     choices: Sequence[Choice] = (),
     warnings: Sequence[str] = (),
 ) -> Divided:
-    epochs, updates = Fraction(str(config.training.epochs or 0)), 1
+    epochs, updates, images = Fraction(str(config.training.epochs or 0)), 1, {}
+    for (name, split), part in rows.items():
+        with blaming(key := f"domains.{name}.{split}"):
+            if split != "test" and isinstance(part, Stored) and (found := digest_images(part.with_images())):
+                images[key] = found
     for name, domain in config.trained_domains.items():
         rows[name, "train"], held_out = divide(rows[name, "train"], divisions[name])
         rows |= {(name, "eval"): held_out} if domain.holdout else {}
         epoch = len(rows[name, "train"]) + len(divisions[name].left_out)  # Those count, as overlong rows do.
         prompts = domain.samples_per_update // config.objective.needs.group_size
         updates = max(updates, math.ceil(epochs * epoch / prompts))
-    plan = replace(config.plan, divisions=divisions, updates=updates if epochs else None)
+    plan = replace(config.plan, divisions=divisions, images=images, updates=updates if epochs else None)
     in_order = ((name, split) for name in config.domains for split in SPLITS)
     ordered = {key: rows[key] for key in in_order if key in rows}
     return Divided(resolve(config, plan, config.choices), ordered, choices, warnings)
@@ -192,7 +197,12 @@ def _digest_inputs(domains: Mapping[str, DomainConfig]) -> str:
     digested = cache(digest)  # Domains may share a file.
     inputs = {
         name: [
-            domain.model_dump(mode="json", include=DECIDE_THE_ROWS),
+            # A run from before `fields.images` keeps its digest.
+            domain.model_dump(
+                mode="json",
+                include=DECIDE_THE_ROWS,
+                exclude={"fields": {"images"} - domain.fields.model_dump(exclude_none=True).keys()},
+            ),
             *(digested(source, split) for split in ("train", "eval") if (source := getattr(domain, split))),
         ]
         for name, domain in domains.items()

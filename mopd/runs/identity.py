@@ -47,6 +47,7 @@ MAY_CHANGE = (
     "sampling.overlong",
     "grading.*",
     "domains.*.try_task",
+    "domains.*.fetch_images",
     "domains.*.grade_training",
     "training.ranks",
     "training.shard_ranks",
@@ -180,6 +181,8 @@ def _compare(before: Mapping[str, Any], now: Mapping[str, Any]) -> tuple[list[st
     was, is_now = before.get("data", {}), now.get("data", {})
     read = (key for key in {**was, **is_now} if not key.endswith(".test"))  # A run never reads its test split.
     found += [f"{key} has other rows" for key in read if was.get(key) != is_now.get(key)]
+    was, is_now = before.get("images", {}), now.get("images", {})
+    found += [f"{key} has other images" for key in was if is_now.get(key, was[key]) != was[key]]
     code = code_changes(old.named_code, before.get("user_code", {}), new.named_code, now.get("user_code", {}))
     return found + model_changes(*models), code
 

@@ -55,7 +55,8 @@ class Lineage:
         for name, domain in run.trained_domains.items():
             with suppress(InputError):  # Its data is gone, and is not this config's.
                 # Tools are left out, so that none of that run's code is loaded.
-                found = {"train": self._find(domain, name, manifest), "tools": ()}
+                found: dict[str, Any] = {"train": self._find(domain, name, manifest), "tools": ()}
+                found["fetch_images"] = any(ours.fetch_images for ours in self._domains.values())
                 marks = self._mark(name, domain.model_copy(update=found), divisions)
                 # A dropped prompt's place goes to one from beyond those that were waiting.
                 slots = updates + (run.training.max_lag + 1) * bool(dropped and run.generates)

@@ -18,7 +18,7 @@ from mopd.config.config_file import build_config
 from mopd.config.engines import drop_unnamed_key
 from mopd.config.plan import Plan
 from mopd.config.resolved import resolve
-from mopd.data import hub_sets
+from mopd.data import hub_sets, image_digests
 from mopd.data.files import digest
 from mopd.runs.code import code_changes, describe_user_code, without_folder
 from mopd.runs.decisions import kept_choices, read_pins
@@ -33,6 +33,7 @@ KEPT = (
     "merge",
     "choices",
     "rows",
+    "images",
     "scoring",
     "baseline",
     "setbacks",
@@ -51,8 +52,10 @@ def describe_run(config: RunConfig, mirrored: Mapping[str, Any] | None = None) -
     before = read_if_whole(RunFolder(config.output).manifest)
     choices = Choices({**kept_choices(config, mirrored or {}).settings, **kept_choices(config).settings})
     config = resolve(config, choices=choices)
+    with_images = {**(mirrored or {}).get("images", {}), **before.get("images", {})}
     return {
         "config": public_settings(config),
+        "images": image_digests(read_pins(config.output).pin_domains(config.domains), with_images),
         "data": pinned_digests(config.output, config.domains, "train", "eval"),
         "models": describe_local_models(config.models, before.get("models", {})),
         "user_code": describe_user_code(config.named_code),

@@ -6,6 +6,7 @@ from pathlib import Path
 from mopd.base.errors import InputError
 from mopd.base.locations import shown
 from mopd.base.ownership import KEPT
+from mopd.data import image_digests
 from mopd.data.files import digest, listed
 from mopd.runs.manifest import read_run
 from mopd.runs.provenance import describe_files
@@ -19,10 +20,14 @@ def verify(root: Path, overrides: Sequence[str] = ()) -> list[str]:
         _, name, split = key.split(".")
         source = getattr(config.domains.get(name), split, None) or ()
         try:
-            if digest(source, split) == expected:
-                matched.append(key)
-            else:
+            if digest(source, split) != expected:
                 faults.append(f"{key}: {', '.join(map(shown, listed(source)))} differs from the data that the run read")
+            elif (images := manifest.get("images", {}).get(key)) and image_digests(config.domains, [key])[
+                key
+            ] != images:
+                faults.append(f"{key}: its images differ from those that the run read")
+            else:
+                matched.append(key)
         except InputError as error:
             faults.append(f"{key}: {error}; if it has moved, add {key}=PATH")
     if not manifest.get("export"):

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from mopd.base.arrays import Array
 from mopd.base.errors import CrashError
+from mopd.data.image_store import refer, resolve
 from mopd.samples.prompt import Prompt
 from mopd.samples.sample import ARRAYS, INT, SIGNAL, Outline, Sample, Versions
 from mopd.v1 import sample_pb2 as pb
@@ -33,6 +34,7 @@ def pack_group(samples: Sequence[Sample], folder: Path | None = None, file: str 
         stored = _stored(sample)
         arrays |= {f"{index}/{name}": values for name, values in stored.items()}
         message = group.samples.add(**_scalars(sample), prompt_key=sample.prompt.key, arrays=stored)
+        message.images.extend(map(refer, sample.prompt.images))
         if folder:
             message.length, message.active_tokens = sample.length, sample.active_tokens
             if versions := sample.sampled_by:
@@ -106,7 +108,7 @@ def _stored(sample: Sample) -> dict[str, Array]:
 
 def _sample(message: pb.Sample, arrays: Mapping[str, Array]) -> Sample:
     rest = dict(arrays)
-    prompt = Prompt(rest.pop(PROMPT), message.prompt_key)
+    prompt = Prompt(rest.pop(PROMPT), message.prompt_key, tuple(map(resolve, message.images)))
     sample = Sample(prompt=prompt, response=rest.pop("response"), mask=rest.pop("mask"), **_received_scalars(message))
     if TURNS in rest:
         sample.turns = json.loads(rest.pop(TURNS).tobytes())

@@ -1,14 +1,18 @@
 """Arrays and prompts in the calls to an engine's service, and a sample as those calls show it to their clients."""
 
 import json
+from collections.abc import Sequence
 from itertools import groupby
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mopd.base import limits
 from mopd.base.arrays import Array
+from mopd.data.image_store import refer, resolve
 from mopd.samples.prompt import Prompt
 from mopd.samples.sample import ARRAYS, INT, Sample
+from mopd.v1 import generation_pb2
 from mopd.v1.generation_pb2 import Answer
 from mopd.v1.teacher_pb2 import EncodedPrompt
 
@@ -28,11 +32,22 @@ def unpack(data: bytes, dtype: str, rows: int | None = None) -> Array:
 
 
 def pack_prompt(prompt: Prompt) -> EncodedPrompt:
-    return EncodedPrompt(ids=pack(prompt.ids, INT), key=prompt.key)
+    return EncodedPrompt(ids=pack(prompt.ids, INT), key=prompt.key, images=map(refer, prompt.images))
 
 
 def unpack_prompt(message: EncodedPrompt) -> Prompt:
-    return Prompt(unpack(message.ids, INT), message.key)
+    return sent_prompt(message.ids, message.images, message.key)
+
+
+def as_question(prompt: Prompt) -> generation_pb2.Prompt:
+    return generation_pb2.Prompt(tokens=pack(prompt.ids, INT), images=map(refer, prompt.images))
+
+
+def sent_prompt(ids: bytes, images: Sequence[str], key: bytes = b"") -> Prompt:
+    """With images, the key is made anew, so that no caller can have two different ones share a prefix."""
+    if len(images) > limits.IMAGES:
+        raise ValueError(f"a prompt has at most {limits.IMAGES} images")
+    return Prompt(unpack(ids, INT), b"" if images else key, tuple(map(resolve, images)))
 
 
 def as_answer(sample: Sample) -> Answer:

@@ -41,7 +41,7 @@ class TeacherScorer:
 
     async def prompt(self, opening: str | Messages, row: Row, student_prompt: Prompt) -> Prompt:
         hint = self.hint if self.hint and (not self.hint_is_optional or find_hint(row, self.hint)) else None
-        if await self.template.is_own():
+        if student_prompt.images or await self.template.is_own():  # Its own processor says how it reads an image.
             return await self.client.encode(hinted(opening, row, hint))
         return make_prompt(hinted(opening, row, hint), self.tokenizer) if hint else student_prompt
 

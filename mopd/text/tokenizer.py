@@ -53,6 +53,7 @@ class Tokenizer:
         self.template = ChatTemplate(self.inner, self.name, sampling.chat_template_args)
         self.template_args = sampling.chat_template_args
         self.response_template: dict[str, Any] | None = getattr(self.inner, "response_template", None)
+        self.sees_images = False
         self.set_stops(sampling)
 
     def set_stops(self, sampling: SamplingConfig) -> None:
@@ -71,6 +72,7 @@ class Tokenizer:
         description = DescribeResponse(
             stop_ids=sorted(self.stop_ids),
             context=self.context,
+            sees_images=self.sees_images,
             chat_template=self.chat_template,
             template_tokens={name: str(token) for name, token in special.items() if name in self.chat_template},
         )

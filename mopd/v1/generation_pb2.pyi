@@ -26,6 +26,7 @@ class Prompt(_message.Message):
     ROW_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     WHERE_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """One user message; used as it is where the tokenizer has no chat template."""
     row: _builtins.str
@@ -34,6 +35,10 @@ class Prompt(_message.Message):
     """Packed little-endian int32."""
     where: _builtins.str
     """What messages about it call it, such as its file and line."""
+    @_builtins.property
+    def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """With `tokens`, as in `EncodedPrompt`. A row holds its own images, in the same forms."""
+
     def __init__(
         self,
         *,
@@ -41,10 +46,11 @@ class Prompt(_message.Message):
         row: _builtins.str = ...,
         tokens: _builtins.bytes = ...,
         where: _builtins.str = ...,
+        images: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "row", b"row", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "row", b"row", "text", b"text", "tokens", b"tokens", "where", b"where"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "kind", b"kind", "row", b"row", "text", b"text", "tokens", b"tokens", "where", b"where"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "row", "tokens"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015

@@ -26,7 +26,7 @@ from mopd.v1 import buffer_pb2 as mopd_dot_v1_dot_buffer__pb2
 from mopd.v1 import generation_pb2 as mopd_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15mopd/v1/rollout.proto\x12\x07mopd.v1\x1a\x14mopd/v1/buffer.proto\x1a\x18mopd/v1/generation.proto\"[\n\x0fGenerateRequest\x12%\n\tquestions\x18\x01 \x01(\x0b\x32\x12.mopd.v1.Questions\x12!\n\x07weights\x18\x02 \x01(\x0b\x32\x10.mopd.v1.Weights\"4\n\x10GenerateResponse\x12 \n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x0f.mopd.v1.Answer\"R\n\x0bReadRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\x0c\x12\x10\n\x08response\x18\x02 \x01(\x0c\x12!\n\x07weights\x18\x03 \x01(\x0b\x32\x10.mopd.v1.Weights\" \n\x0cReadResponse\x12\x10\n\x08logprobs\x18\x01 \x01(\x0c\x32\x86\x01\n\x0eRolloutService\x12?\n\x08Generate\x12\x18.mopd.v1.GenerateRequest\x1a\x19.mopd.v1.GenerateResponse\x12\x33\n\x04Read\x12\x14.mopd.v1.ReadRequest\x1a\x15.mopd.v1.ReadResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15mopd/v1/rollout.proto\x12\x07mopd.v1\x1a\x14mopd/v1/buffer.proto\x1a\x18mopd/v1/generation.proto\"[\n\x0fGenerateRequest\x12%\n\tquestions\x18\x01 \x01(\x0b\x32\x12.mopd.v1.Questions\x12!\n\x07weights\x18\x02 \x01(\x0b\x32\x10.mopd.v1.Weights\"4\n\x10GenerateResponse\x12 \n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x0f.mopd.v1.Answer\"b\n\x0bReadRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\x0c\x12\x10\n\x08response\x18\x02 \x01(\x0c\x12!\n\x07weights\x18\x03 \x01(\x0b\x32\x10.mopd.v1.Weights\x12\x0e\n\x06images\x18\x04 \x03(\t\" \n\x0cReadResponse\x12\x10\n\x08logprobs\x18\x01 \x01(\x0c\x32\x86\x01\n\x0eRolloutService\x12?\n\x08Generate\x12\x18.mopd.v1.GenerateRequest\x1a\x19.mopd.v1.GenerateResponse\x12\x33\n\x04Read\x12\x14.mopd.v1.ReadRequest\x1a\x15.mopd.v1.ReadResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,9 +38,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GENERATERESPONSE']._serialized_start=175
   _globals['_GENERATERESPONSE']._serialized_end=227
   _globals['_READREQUEST']._serialized_start=229
-  _globals['_READREQUEST']._serialized_end=311
-  _globals['_READRESPONSE']._serialized_start=313
-  _globals['_READRESPONSE']._serialized_end=345
-  _globals['_ROLLOUTSERVICE']._serialized_start=348
-  _globals['_ROLLOUTSERVICE']._serialized_end=482
+  _globals['_READREQUEST']._serialized_end=327
+  _globals['_READRESPONSE']._serialized_start=329
+  _globals['_READRESPONSE']._serialized_end=361
+  _globals['_ROLLOUTSERVICE']._serialized_start=364
+  _globals['_ROLLOUTSERVICE']._serialized_end=498
 # @@protoc_insertion_point(module_scope)

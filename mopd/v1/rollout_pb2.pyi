@@ -75,6 +75,7 @@ class ReadRequest(_message.Message):
     PROMPT_FIELD_NUMBER: _builtins.int
     RESPONSE_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     prompt: _builtins.bytes
     """Packed little-endian int32."""
     response: _builtins.bytes
@@ -82,16 +83,21 @@ class ReadRequest(_message.Message):
     def weights(self) -> _buffer_pb2.Weights:
         """As in `GenerateRequest`."""
 
+    @_builtins.property
+    def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in `EncodedPrompt`."""
+
     def __init__(
         self,
         *,
         prompt: _builtins.bytes = ...,
         response: _builtins.bytes = ...,
         weights: _buffer_pb2.Weights | None = ...,
+        images: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt", "response", b"response", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "prompt", b"prompt", "response", b"response", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

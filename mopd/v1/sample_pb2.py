@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14mopd/v1/sample.proto\x12\x07mopd.v1\"\x86\x04\n\x06Sample\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x64omain\x18\x02 \x01(\t\x12\x13\n\x06reward\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\ttruncated\x18\x04 \x01(\x08\x12\x0e\n\x06\x66\x61iled\x18\x05 \x01(\x08\x12-\n\x07metrics\x18\x06 \x03(\x0b\x32\x1c.mopd.v1.Sample.MetricsEntry\x12-\n\x07seconds\x18\x07 \x03(\x0b\x32\x1c.mopd.v1.Sample.SecondsEntry\x12\x32\n\nfast_paths\x18\x08 \x03(\x0b\x32\x1e.mopd.v1.Sample.FastPathsEntry\x12\x12\n\nprompt_key\x18\t \x01(\x0c\x12\x0e\n\x06\x61rrays\x18\n \x03(\t\x12\x0e\n\x06length\x18\x0b \x01(\x03\x12\x15\n\ractive_tokens\x18\x0c \x01(\x03\x12\x16\n\x0eoldest_version\x18\r \x01(\x03\x12\x16\n\x0emixed_versions\x18\x0e \x01(\x08\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a.\n\x0cSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x30\n\x0e\x46\x61stPathsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07_reward\"T\n\x05Group\x12 \n\x07samples\x18\x01 \x03(\x0b\x32\x0f.mopd.v1.Sample\x12\x10\n\x06\x61rrays\x18\x02 \x01(\x0cH\x00\x12\x0e\n\x04\x66ile\x18\x03 \x01(\tH\x00\x42\x07\n\x05placeb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14mopd/v1/sample.proto\x12\x07mopd.v1\"\x96\x04\n\x06Sample\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x64omain\x18\x02 \x01(\t\x12\x13\n\x06reward\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\ttruncated\x18\x04 \x01(\x08\x12\x0e\n\x06\x66\x61iled\x18\x05 \x01(\x08\x12-\n\x07metrics\x18\x06 \x03(\x0b\x32\x1c.mopd.v1.Sample.MetricsEntry\x12-\n\x07seconds\x18\x07 \x03(\x0b\x32\x1c.mopd.v1.Sample.SecondsEntry\x12\x32\n\nfast_paths\x18\x08 \x03(\x0b\x32\x1e.mopd.v1.Sample.FastPathsEntry\x12\x12\n\nprompt_key\x18\t \x01(\x0c\x12\x0e\n\x06\x61rrays\x18\n \x03(\t\x12\x0e\n\x06images\x18\x0f \x03(\t\x12\x0e\n\x06length\x18\x0b \x01(\x03\x12\x15\n\ractive_tokens\x18\x0c \x01(\x03\x12\x16\n\x0eoldest_version\x18\r \x01(\x03\x12\x16\n\x0emixed_versions\x18\x0e \x01(\x08\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a.\n\x0cSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x30\n\x0e\x46\x61stPathsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07_reward\"T\n\x05Group\x12 \n\x07samples\x18\x01 \x03(\x0b\x32\x0f.mopd.v1.Sample\x12\x10\n\x06\x61rrays\x18\x02 \x01(\x0cH\x00\x12\x0e\n\x04\x66ile\x18\x03 \x01(\tH\x00\x42\x07\n\x05placeb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,13 +38,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SAMPLE_FASTPATHSENTRY']._loaded_options = None
   _globals['_SAMPLE_FASTPATHSENTRY']._serialized_options = b'8\001'
   _globals['_SAMPLE']._serialized_start=34
-  _globals['_SAMPLE']._serialized_end=552
-  _globals['_SAMPLE_METRICSENTRY']._serialized_start=397
-  _globals['_SAMPLE_METRICSENTRY']._serialized_end=443
-  _globals['_SAMPLE_SECONDSENTRY']._serialized_start=445
-  _globals['_SAMPLE_SECONDSENTRY']._serialized_end=491
-  _globals['_SAMPLE_FASTPATHSENTRY']._serialized_start=493
-  _globals['_SAMPLE_FASTPATHSENTRY']._serialized_end=541
-  _globals['_GROUP']._serialized_start=554
-  _globals['_GROUP']._serialized_end=638
+  _globals['_SAMPLE']._serialized_end=568
+  _globals['_SAMPLE_METRICSENTRY']._serialized_start=413
+  _globals['_SAMPLE_METRICSENTRY']._serialized_end=459
+  _globals['_SAMPLE_SECONDSENTRY']._serialized_start=461
+  _globals['_SAMPLE_SECONDSENTRY']._serialized_end=507
+  _globals['_SAMPLE_FASTPATHSENTRY']._serialized_start=509
+  _globals['_SAMPLE_FASTPATHSENTRY']._serialized_end=557
+  _globals['_GROUP']._serialized_start=570
+  _globals['_GROUP']._serialized_end=654
 # @@protoc_insertion_point(module_scope)

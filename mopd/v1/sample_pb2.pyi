@@ -94,6 +94,7 @@ class Sample(_message.Message):
     FAST_PATHS_FIELD_NUMBER: _builtins.int
     PROMPT_KEY_FIELD_NUMBER: _builtins.int
     ARRAYS_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     LENGTH_FIELD_NUMBER: _builtins.int
     ACTIVE_TOKENS_FIELD_NUMBER: _builtins.int
     OLDEST_VERSION_FIELD_NUMBER: _builtins.int
@@ -127,6 +128,10 @@ class Sample(_message.Message):
     def arrays(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of its arrays."""
 
+    @_builtins.property
+    def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As `EncodedPrompt.images`, and always references."""
+
     def __init__(
         self,
         *,
@@ -140,6 +145,7 @@ class Sample(_message.Message):
         fast_paths: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         prompt_key: _builtins.bytes = ...,
         arrays: _abc.Iterable[_builtins.str] | None = ...,
+        images: _abc.Iterable[_builtins.str] | None = ...,
         length: _builtins.int = ...,
         active_tokens: _builtins.int = ...,
         oldest_version: _builtins.int = ...,
@@ -147,7 +153,7 @@ class Sample(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "reward", b"reward"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "active_tokens", b"active_tokens", "arrays", b"arrays", "domain", b"domain", "failed", b"failed", "fast_paths", b"fast_paths", "id", b"id", "length", b"length", "metrics", b"metrics", "mixed_versions", b"mixed_versions", "oldest_version", b"oldest_version", "prompt_key", b"prompt_key", "reward", b"reward", "seconds", b"seconds", "truncated", b"truncated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "active_tokens", b"active_tokens", "arrays", b"arrays", "domain", b"domain", "failed", b"failed", "fast_paths", b"fast_paths", "id", b"id", "images", b"images", "length", b"length", "metrics", b"metrics", "mixed_versions", b"mixed_versions", "oldest_version", b"oldest_version", "prompt_key", b"prompt_key", "reward", b"reward", "seconds", b"seconds", "truncated", b"truncated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reward: _TypeAlias = _typing.Literal["reward"]  # noqa: Y015
     _WhichOneofArgType__reward: _TypeAlias = _typing.Literal["_reward", b"_reward"]  # noqa: Y015

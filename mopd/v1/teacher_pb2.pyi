@@ -27,19 +27,27 @@ class EncodedPrompt(_message.Message):
 
     IDS_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     ids: _builtins.bytes
     """Packed little-endian int32 [P], P >= 1"""
     key: _builtins.bytes
     """A digest of whatever it reads beside the ids. Prompts share a prefix only if their keys are equal."""
+    @_builtins.property
+    def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The images whose tokens `ids` holds. Each is a data URL, or `mopd-image:` and the SHA-256 of a file in the run's
+        `.images/`. `Encode` leaves them out, since its caller has them.
+        """
+
     def __init__(
         self,
         *,
         ids: _builtins.bytes = ...,
         key: _builtins.bytes = ...,
+        images: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "key", b"key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "images", b"images", "key", b"key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -458,6 +466,7 @@ class DescribeResponse(_message.Message):
     SERVED_MODEL_FIELD_NUMBER: _builtins.int
     TOP_K_LIMIT_FIELD_NUMBER: _builtins.int
     OUTPUT_FIELD_NUMBER: _builtins.int
+    SEES_IMAGES_FIELD_NUMBER: _builtins.int
     context: _builtins.int
     """The longest sequence, in tokens."""
     chat_template: _builtins.str
@@ -466,6 +475,7 @@ class DescribeResponse(_message.Message):
     top_k_limit: _builtins.int
     output: _builtins.str
     """The folder of the run whose config the service was started with."""
+    sees_images: _builtins.bool
     @_builtins.property
     def tokens(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
         """The token of each id that the model can score."""
@@ -492,10 +502,11 @@ class DescribeResponse(_message.Message):
         served_model: _builtins.str = ...,
         top_k_limit: _builtins.int | None = ...,
         output: _builtins.str = ...,
+        sees_images: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_k_limit", b"_top_k_limit", "top_k_limit", b"top_k_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_k_limit", b"_top_k_limit", "chat_template", b"chat_template", "context", b"context", "fast_paths", b"fast_paths", "output", b"output", "served_model", b"served_model", "stop_ids", b"stop_ids", "template_tokens", b"template_tokens", "tokens", b"tokens", "top_k_limit", b"top_k_limit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_k_limit", b"_top_k_limit", "chat_template", b"chat_template", "context", b"context", "fast_paths", b"fast_paths", "output", b"output", "sees_images", b"sees_images", "served_model", b"served_model", "stop_ids", b"stop_ids", "template_tokens", b"template_tokens", "tokens", b"tokens", "top_k_limit", b"top_k_limit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_k_limit: _TypeAlias = _typing.Literal["top_k_limit"]  # noqa: Y015
     _WhichOneofArgType__top_k_limit: _TypeAlias = _typing.Literal["_top_k_limit", b"_top_k_limit"]  # noqa: Y015

@@ -28,8 +28,8 @@ def survey(folder, rows, file="a.jsonl", **settings):
         ("a.parquet", "audio", None, {"array": [0.0, 0.5], "sampling_rate": 16000}),
     ],
 )
-def test_a_row_with_an_image_is_refused_unless_the_column_is_ignored(tmp_path, file, column, empty, value):
-    rows = [{"prompt": "1", column: empty}, {"prompt": "<image> What is this?", column: value}]
+def test_unreadable_media_are_refused_unless_the_column_is_ignored(tmp_path, file, column, empty, value):
+    rows = [{"prompt": "1", column: empty}, {"prompt": "What is this?", column: value}]
     with pytest.raises(InputError, match=rf"{file}, (line 3|row 2): .*`{column}`.*`ignore_columns: \[{column}\]`"):
         survey(tmp_path, rows, file)
     assert len(survey(tmp_path, rows, file, ignore_columns=[column])) == 2
@@ -38,12 +38,12 @@ def test_a_row_with_an_image_is_refused_unless_the_column_is_ignored(tmp_path, f
 @pytest.mark.parametrize(
     "message",
     [
-        say("user", "What is this?", images=["cat.png"]),
+        say("user", "What is this?", videos=["cat.mp4"]),
         say("user", [{"type": "text", "text": "What is this?"}, {"type": "input_audio", "input_audio": {}}]),
     ],
 )
-def test_a_message_with_an_image_is_refused(tmp_path, message):
-    with pytest.raises(InputError, match=r"a\.jsonl, line 1: .*only text; remove"):
+def test_a_message_with_video_or_audio_is_refused(tmp_path, message):
+    with pytest.raises(InputError, match=r"a\.jsonl, line 1: .*only text, and the images"):
         survey(tmp_path, [{"prompt": [message]}])
 
 

@@ -151,7 +151,7 @@ def test_tools_reach_the_student_and_the_teacher_in_rollouts(tmp_path, models, t
             r"line 51: the chat template of .*student leaves out the tool call",
         ),
         (say("assistant", "2", reasoning_content="3"), "line 51: .* leaves out the reasoning of message 2"),
-        (say("assistant", [{"type": "image_url"}]), "line 51: `messages` has a content part of type 'image_url'"),
+        (say("assistant", [{"type": "video"}]), "line 51: `messages` has a content part of type 'video'"),
         (say("assistant", "2", weight=0.5), "line 51: a message's `weight` is 0 or 1"),
         (say("assistant", "2", weight=0), "line 51: no assistant reply"),
     ],

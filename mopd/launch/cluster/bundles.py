@@ -7,7 +7,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -111,8 +111,8 @@ def model_bundle(folder: Path, base: Callable[[], str] | None = None) -> Bundle:
     return Bundle(root, paths, withheld, base)
 
 
-def data_bundle(source: str | DatasetConfig, split: str) -> Bundle:
-    """The files that a run reads for this split, and those that describe them."""
+def data_bundle(source: str | DatasetConfig, split: str, images: Collection[Path] = ()) -> Bundle:
+    """The files that a run reads for this split, those that describe them, and the `images` that their rows name."""
     from mopd.data import files, folders  # They bring Arrow, which most of the cluster's commands do without.
 
     paths = [Path(file) for file in files.expand(source, split)]
@@ -121,7 +121,8 @@ def data_bundle(source: str | DatasetConfig, split: str) -> Bundle:
     if named.is_dir():
         indexes = (folders.SAVED_SPLITS, folders.SAVED_SPLIT, f"*/{folders.SAVED_SPLIT}")
         paths += [path for pattern in indexes for path in named.glob(pattern)]
-    return Bundle(next(folder for folder in (named, *named.parents) if folder.is_dir()), paths)
+    root = next(folder for folder in (named, *named.parents) if folder.is_dir())
+    return Bundle(Path(os.path.commonpath([root, *images])), [*paths, *images])
 
 
 def code_bundle(file: Path) -> Bundle:

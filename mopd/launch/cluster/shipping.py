@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from mopd.base.errors import InputError, blaming
 from mopd.base.locations import is_pickled, is_url, split_task
 from mopd.base.run_folder import find_model, is_checkpoint
 from mopd.base.secrecy import literal_secrets
-from mopd.config import DatasetConfig, RunConfig
+from mopd.config import DatasetConfig, DomainConfig, RunConfig
 from mopd.config.config_file import Tree, is_code, path_keys
 from mopd.launch.cluster.bundles import ADAPTER_CONFIG, Bundle, code_bundle, data_bundle, model_bundle
 from mopd.launch.cluster.site import RUNS, Site, Volume
@@ -25,8 +25,8 @@ LOOPBACK = re.compile(r"(^|[/@]|ipv[46]:)(localhost|127(\.\d+){3}|0\.0\.0\.0|\[:
 class Shipment:
     """The config for pods. What is to be uploaded keeps its path on this machine until `address` is called."""
 
-    def __init__(self, tree: Tree, volumes: list[Volume]) -> None:
-        self.config, self._volumes = tree, volumes
+    def __init__(self, tree: Tree, volumes: list[Volume], domains: Mapping[str, DomainConfig]) -> None:
+        self.config, self._volumes, self._domains = tree, volumes, domains
         self.bundles: dict[str, Bundle] = {}  # by what the config names
         self.modules: list[str] = []  # tasks that the image must hold
         self._later: list[tuple[Any, str | int, Callable[[], str]]] = []
@@ -80,9 +80,23 @@ class Shipment:
         if not name.startswith("domains."):
             return self._model(name, path)
         source = DatasetConfig(**owner) if name.endswith(".dataset") else str(path)
-        bundle = data_bundle(source, split := name.split(".")[2])
+        _, domain, split, *_ = name.split(".")
+        bundle = data_bundle(source, split, self._images(self._domains[domain], source, split))
         title = f"{source} ({split})" if path.is_dir() else str(source)
+        if shared := self.bundles.get(title):  # Domains that share a file may show different images.
+            shared.root, shared.paths = min(shared.root, bundle.root), sorted({*shared.paths, *bundle.paths})
         return partial(self.bundles.setdefault(title, bundle).address, path)
+
+    def _images(self, domain: DomainConfig, source: str | DatasetConfig, split: str) -> list[Path]:
+        """Those to upload. A row is not rewritten, so an absolute path must be the same in the pods."""
+        from mopd.data import image_files  # It brings Arrow, which most of the cluster's commands do without.
+
+        found = image_files(domain, source, split)
+        for path in (path for path in found if found[path] and _mounted(path, self._volumes) != str(path)):
+            raise InputError(
+                f"a row names the image {path}, which pods cannot reach; write its path relative to the data file"
+            )
+        return [path for path in found if not found[path]]
 
     def _model(self, name: str, path: Path) -> Callable[[], str]:
         """Of a run's folder, only the model is taken. An adapter that stands for a model brings its base."""
@@ -106,7 +120,7 @@ def ship(config: RunConfig, site: Site) -> Shipment:
     if "seed" in tree:
         tree["seed"] = str(tree["seed"])  # Helm would round a large number.
     volumes = [*site.volumes, *([Volume(claim=site.storage.claim, path=RUNS)] if site.storage.claim else [])]
-    shipment = Shipment(tree, volumes)
+    shipment = Shipment(tree, volumes, config.domains)
     servers = {"rollout.engine.url": config.rollout.engine.capabilities.url}
     for name, teacher in config.teaching.active.items():
         servers[f"teachers.{name}.address"] = teacher.address

@@ -23,6 +23,7 @@ from mopd.models.stored.mergeable import Merge, check_mergeable
 from mopd.models.stored.weight_files import holds_weights
 from mopd.prepare.checks.data import Survey, survey_data
 from mopd.prepare.checks.disk import check_disk
+from mopd.prepare.checks.images import check_shown_to, check_student
 from mopd.prepare.checks.kernels import check_kernels
 from mopd.prepare.checks.lengths import Readers, check_lengths
 from mopd.prepare.checks.machine import check_machine
@@ -149,14 +150,19 @@ def check(
     teaching, ours = config.teaching, student.describe()
     contacts = {name: config.contacts[name] for name in teaching.active}
     contexts, readers = {}, dict[str, Readers]()
+    for survey in surveys:
+        check_student(survey.images, student.sees_images)
     for name, contact in contacts.items():
         taught = [survey for survey in surveys if survey.use.teacher == name]
         teacher, tokenizer = check_teacher(contact, config.sampling, taught, only_plans)
+        for survey in surveys:
+            check_shown_to(name, survey.use, survey.images, ours, teacher)
         findings.warnings += compare_teacher(teaching, config.sampling, name, ours, teacher)
-        prompts = None
-        if reads_own_template(teaching, name, ours, teacher):
-            check_turns(prompts := TeacherPrompts(contact, student, tokenizer), taught)
-        contexts[name], readers[name] = teacher.context, Readers(student, prompts, tokenizer)
+        prompts = TeacherPrompts(contact, student, tokenizer)
+        if is_own := reads_own_template(teaching, name, ours, teacher):
+            check_turns(prompts, taught)
+        contexts[name] = teacher.context
+        readers[name] = Readers(student, prompts if is_own else None, tokenizer, prompts)
     if hardware is None and (machine or torch.cuda.is_available()):  # A trainer's pod has the other workers' image.
         findings.warnings += check_kernels(topology)
     if machine and hardware is None and not is_finished:

@@ -4,7 +4,7 @@ import math
 import unicodedata
 from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,13 @@ from mopd.data import Messages, Row
 from mopd.data.cells import is_blank
 from mopd.data.columns import refusal, unread
 from mopd.data.hints import for_teacher, hinted
-from mopd.data.messages import OTHER_TOOLS
+from mopd.data.images import MARK
+from mopd.data.messages import NOT_IMAGES, OTHER_TOOLS
 from mopd.data.row import as_messages
 from mopd.data.shaping import Shaper
 from mopd.environments import ENVIRONMENTS
-from mopd.episodes.referee import judges_training, try_task
+from mopd.episodes.referee import NO_IMAGES, judges_training, try_task
+from mopd.prepare.checks.images import Sightings
 from mopd.prepare.checks.templated import Frames
 from mopd.prepare.checks.use import Use
 from mopd.runs.dividing import Rows
@@ -42,7 +44,8 @@ class Survey:
     rows: Sequence[Row]
     at_risk: list[Row]  # the first row, the first of each other kind, and then the longest
     sizes: np.ndarray | None = None  # each row's bytes of text; an environment's rows have none
-    forms: np.ndarray | None = None  # a number that rows share if they are of one kind and have as many turns
+    forms: np.ndarray | None = None  # a number shared by rows of one kind, count of turns and sizes of images
+    images: Sightings = field(default_factory=Sightings)
 
     @property
     def has_episodes(self) -> bool:
@@ -69,6 +72,8 @@ def survey_data(
 def _survey_episodes(use: Use, rows: Sequence[Row], opening: Row) -> Survey:
     """The user's own environment may be costly to start, so it is tried on the first row alone."""
     for row in rows:
+        if row.has_images:
+            raise InputError(f"{row.where}: {NO_IMAGES}")
         if use.domain.task in ENVIRONMENTS:
             with row.blamed():
                 ENVIRONMENTS[use.domain.task](row.fields)
@@ -82,6 +87,7 @@ def _survey(use: Use, rows: Sequence[Row], warnings: list[str], frames: Frames |
     task = domain.task if domain.task in TASKS and not sft else None
     sizes, forms, numbers = array("i"), array("i"), dict[object, int]()
     placed = Shaper(domain).placed
+    images = Sightings()
     kinds: dict[object, int] = {}  # the first row of each
     unused: dict[str, str] = {}  # each warning, and the first row that it is about
     for row in rows:
@@ -104,17 +110,19 @@ def _survey(use: Use, rows: Sequence[Row], warnings: list[str], frames: Frames |
             kind: object = (len(messages), first["role"], last["role"])
         else:
             kind, size = _kind(messages), size + _other_bytes(messages)
-        kind = (kind, is_framed, "<" in text and ("<|" in text, END_THINK in text))
+        shapes = images.add(row, messages) if MARK in text or NOT_IMAGES in row.fields else ()
+        kind = (kind, is_framed, "<" in text and ("<|" in text, END_THINK in text, MARK in text, len(shapes)))
         if len(kinds) < KINDS:
             kinds.setdefault(kind, len(sizes))
         sizes.append(size)
-        forms.append(numbers.setdefault((kind, len(messages)), len(numbers)))
+        forms.append(numbers.setdefault((kind, len(messages), shapes), len(numbers)))
     warnings += [f"domains.{name}.{split}: {what} ({where})." for what, where in unused.items()]
     if task in ("exact", "choice") and not domain.fields.label:
         _check_labels(task, rows)
     longest = np.argsort(-np.asarray(sizes), kind="stable")[:LONGEST_ROWS]
     at_risk = [rows[index] for index in dict.fromkeys([*kinds.values(), *longest.tolist()])]
-    return Survey(use, rows, at_risk, np.asarray(sizes), np.asarray(forms))
+    at_risk += [images.largest] if images.largest else []
+    return Survey(use, rows, at_risk, np.asarray(sizes), np.asarray(forms), images)
 
 
 def _check_labels(task: str, rows: Sequence[Row]) -> None:

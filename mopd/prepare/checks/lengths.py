@@ -19,13 +19,14 @@ class Readers(NamedTuple):
     student: Tokenizer
     theirs: TeacherPrompts | None  # if the domain's teacher reads prompts under its own template
     teacher: Tokenizer | None  # if that teacher has files here
+    of_images: TeacherPrompts | None = None  # A teacher reads every prompt with images in its own way.
 
 
 def check_lengths(survey: Survey, readers: Readers, context: int, notes: list[str], warnings: list[str]) -> int:
     """Checks that the split's rows fit the context. Returns the length in tokens of the longest row that is kept."""
     use = survey.use
     name, split, hint, sft, drops = use.name, use.split, use.hint, use.is_sft, use.rules.sampling.overlong == "drop"
-    student, theirs, teacher = readers
+    student, theirs, teacher, of_images = readers
     answers = teacher if use.teacher_answers else None
     room = context - (not sft)
 
@@ -35,8 +36,8 @@ def check_lengths(survey: Survey, readers: Readers, context: int, notes: list[st
                 if sft:
                     return len(student.encode_conversation(row.conversation)[0])
                 prompt = hinted(row.prompt, row, hint) if use.is_trained else for_teacher(row, hint).prompt
-                if theirs:
-                    return max(len(student.encode_prompt(row.prompt)), len(theirs.encode(as_messages(prompt))))
+                if own := theirs or (of_images if row.has_images else None):
+                    return max(len(student.encode_prompt(row.prompt)), len(own.encode(as_messages(prompt))))
                 return max(len(reader.encode_prompt(prompt)) for reader in (student, answers) if reader)
             except TooLongError:
                 if drops:
@@ -90,11 +91,13 @@ def _may_not_fit(survey: Survey, tokens: Callable[[Row], int], room: int) -> Ite
     """The rows whose bytes could pass the context, longest first, and then the longest of the others.
 
     A text has no more tokens than bytes. A template adds no more to a row than the tokens of the shortest row of the
-    same form, which has as many turns, and so as many of the template's own words.
+    same form, which has as many turns, and so as many of the template's own words, and images of the same sizes.
     """
     assert survey.sizes is not None and survey.forms is not None
     order = np.argsort(-survey.sizes, kind="stable")
     _, firsts = np.unique(survey.forms[order[::-1]], return_index=True)
     added = np.array([tokens(survey.rows[index]) for index in order[::-1][firsts].tolist()], np.int64)
+    if survey.images.shown:
+        order = np.argsort(-(survey.sizes + added[survey.forms]), kind="stable")
     could = (survey.sizes + added[survey.forms] > room)[order]
     return (survey.rows[int(index)] for index in chain(order[could], order[~could][:LONGEST_ROWS]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import groupby, islice
+from pathlib import Path
 
 from rich.text import Text
 
@@ -10,6 +11,7 @@ from mopd.config import RunConfig
 from mopd.config.resolved import resolve
 from mopd.data import Messages, Row, rows_by_domain
 from mopd.data.hints import hinted
+from mopd.data.images import images_of
 from mopd.episodes.referee import try_task
 from mopd.prepare.checks.templated import own_template
 from mopd.prepare.checks.use import Use
@@ -57,5 +59,8 @@ def _show(use: Use, tokenizer: Tokenizer, teacher: Tokenizer | None, row: Row) -
         if use.is_trained and (use.hint or teacher):
             reader = teacher or tokenizer
             yield Text(f"The teacher reads: {_read(reader, hinted(prompt, row, use.hint))}")
+    for image in images_of(row.conversation if use.is_sft else row.prompt) if row.has_images else ():
+        place = image.source if isinstance(image.source, Path) else "in the row"
+        yield Text(printable(f"Image of {image.size[0]} x {image.size[1]} pixels: {place}"), style="dim")
     if use.domain.task in TASKS and row.label is not None:
         yield Text(f"Label for {use.domain.task}: {row.label!r}", style="dim")

@@ -116,6 +116,7 @@ def _choose_start(config: ResolvedConfig, weights: rule.Weights) -> list[Choice]
 
 def _record(config: ResolvedConfig, choices: dict[str, Any], **more: Any) -> None:
     settings, rows = public_settings(config), describe_rows(config.domains, config.divisions)
+    more |= {"images": config.plan.images} if config.has_images else {}
     add_to_manifest(RunFolder(config.output), config=settings, choices=choices, rows=rows, **more)
 
 

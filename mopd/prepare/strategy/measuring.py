@@ -33,8 +33,8 @@ from mopd.rpc.channels import together
 from mopd.rpc.clients.rollout import BadPromptError
 from mopd.rpc.clients.teacher import NonFiniteScoresError, TeacherClient
 from mopd.runs.stored_models import Loadable, described_teachers
-from mopd.samples.sample import INT, Sample
-from mopd.samples.wire import answered_sample, pack
+from mopd.samples.sample import Sample
+from mopd.samples.wire import answered_sample, as_question
 from mopd.scorers import Scorer, Scorers
 from mopd.scorers.alignment import EXCESS
 from mopd.tasks.user_code import TaskError
@@ -144,7 +144,7 @@ async def _try(
         if limit < 1:
             return None
         questions = Questions(max_tokens=limit, temperature=rules.sampling.temperature, seed=seed)
-        questions.prompts.add(tokens=pack(prompt.ids, INT))
+        questions.prompts.append(as_question(prompt))
         questions.candidates = max(TOP_KS)
         answer = answered_sample((await trial.ask(questions))[0], prompt)
         sample = Sample("strategy", domain, prompt, answer.response, answer.mask, answer.logprobs)

@@ -9,7 +9,7 @@ from mopd.base.errors import RunError
 from mopd.config import TimeoutsConfig
 from mopd.rpc.channels import connect, local_address, with_token
 from mopd.rpc.retrying import explain, persist
-from mopd.v1 import buffer_pb2, generation_pb2, rollout_pb2
+from mopd.v1 import buffer_pb2, generation_pb2, rollout_pb2, teacher_pb2
 from mopd.v1.rollout_pb2_grpc import RolloutServiceStub
 
 
@@ -31,9 +31,9 @@ class RolloutClient:
         request = rollout_pb2.GenerateRequest(questions=questions, weights=weights)
         return list((await self._call(lambda: self._stub.Generate(request), "generate")).answers)
 
-    async def read(self, prompt: bytes, response: bytes, weights: buffer_pb2.Weights) -> bytes:
+    async def read(self, prompt: teacher_pb2.EncodedPrompt, response: bytes, weights: buffer_pb2.Weights) -> bytes:
         """The packed log-probabilities of a response's packed tokens, under these weights."""
-        request = rollout_pb2.ReadRequest(prompt=prompt, response=response, weights=weights)
+        request = rollout_pb2.ReadRequest(prompt=prompt.ids, images=prompt.images, response=response, weights=weights)
         return bytes((await self._call(lambda: self._stub.Read(request), "score")).logprobs)
 
     async def _call(self, call: Callable[[], Awaitable[Any]], work: str) -> Any:

@@ -15,7 +15,10 @@ from mopd.base import limits
 from mopd.base.arrays import Array
 from mopd.base.errors import RunError
 from mopd.base.logs import log, sample_fields
+from mopd.base.run_folder import RunFolder
 from mopd.config.teaching import Contact
+from mopd.data import image_store
+from mopd.data.images import images_of
 from mopd.data.messages import as_fields
 from mopd.rpc.channels import SECONDS_BUCKETS, connect, local_address, with_token
 from mopd.rpc.clients.score_batches import ScoreBatches, was_taken
@@ -23,7 +26,7 @@ from mopd.rpc.retrying import UNANSWERED, Retries, explain, may_pass, persist
 from mopd.rpc.tokens import run_token
 from mopd.samples.prompt import Prompt
 from mopd.samples.sample import FLOAT, INT, Sample
-from mopd.samples.wire import pack, pack_prompt, unpack, unpack_prompt
+from mopd.samples.wire import pack, pack_prompt, unpack
 from mopd.v1 import generation_pb2, teacher_pb2
 from mopd.v1.teacher_pb2_grpc import TeacherServiceStub
 
@@ -56,7 +59,7 @@ class TeacherClient:
         address = contact.teacher.address or local_address("teacher")
         self._peer = f"teacher {self.name} at {address}"
         self._description: teacher_pb2.DescribeResponse | None = None
-        self._asking = asyncio.Lock()
+        self._asking, self._output = asyncio.Lock(), contact.output
         self._returning: asyncio.Task[teacher_pb2.DescribeResponse] | None = None
         self._stub = with_token(TeacherServiceStub(connect(address)), run_token(contact.output))
         self._batches = ScoreBatches(self._stub, self._timeouts.teacher)
@@ -92,14 +95,19 @@ class TeacherClient:
     ) -> list[generation_pb2.Answer]:
         patience = self._timeouts.startup if patience is None else patience
         request = teacher_pb2.SolveRequest(questions=questions, teacher=self.name)
+        for prompt in request.questions.prompts:
+            prompt.images[:] = [await self._with_images(image) for image in prompt.images]
+            if prompt.row:
+                prompt.row = await self._with_images(prompt.row)
         return list((await self._call(lambda: self._stub.Solve(request), patience, "refused to generate")).answers)
 
     async def encode(self, prompt: str | list[dict[str, Any]]) -> Prompt:
         """Tokenises a prompt with the teacher's own chat template. Raises ValueError if the template rejects it."""
-        request = teacher_pb2.EncodeRequest(row=json.dumps(as_fields(prompt)), teacher=self.name)
+        row = await self._with_images(image_store.to_json(as_fields(prompt)))
+        request = teacher_pb2.EncodeRequest(row=row, teacher=self.name)
         call = partial(self._stub.Encode, request, timeout=self._timeouts.teacher)
         reply = await self._call(call, self._restart_seconds, "refused the prompt", if_invalid=ValueError)
-        return unpack_prompt(reply.prompt)
+        return Prompt(unpack(reply.prompt.ids, INT), reply.prompt.key, images_of(prompt))
 
     async def spell(
         self, reply: bytes | list[int], stops: bool = False, said: list[dict[str, Any]] | None = None
@@ -136,6 +144,7 @@ class TeacherClient:
             top_k=top_k,
             stop_action=stop_action,
         )
+        request.prompt.images[:] = [await self._with_images(image) for image in request.prompt.images]
         reply = await self._scores(request)
         # Ids and scores are both four bytes wide.
         if len(reply.candidates) != top_k * len(request.response):
@@ -151,6 +160,14 @@ class TeacherClient:
         if not (np.isfinite(tokens).all() and np.isfinite(candidates).all()):
             raise NonFiniteScoresError(f"{self._peer} returned scores that are not finite for sample {sample.id}")
         return tokens, candidates, unpack(named, INT, len(sample.response))
+
+    async def _with_images(self, text: str) -> str:
+        """A teacher that does not share this process's folder of images, such as another run's, gets their bytes."""
+        if image_store.PREFIX not in text:
+            return text
+        is_of_run = image_store.is_shared_through(RunFolder(self._output).images)
+        is_shared = is_of_run and (await self.description()).output == str(self._output)
+        return text if is_shared else image_store.inlined(text)
 
     async def _call(
         self,

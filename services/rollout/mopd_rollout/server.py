@@ -15,6 +15,7 @@ from mopd.base.run_folder import RunFolder
 from mopd.config import RunConfig
 from mopd.config.resolved import ResolvedConfig, resolve
 from mopd.data import stored_rows
+from mopd.data.image_store import share_through
 from mopd.engines import Engine, Query, Served, create_engine
 from mopd.episodes.answering import Answerer
 from mopd.prepare.merged_start import base_student, served_student
@@ -23,9 +24,8 @@ from mopd.rpc.retrying import AwayError
 from mopd.rpc.serving import Context, Host
 from mopd.runs.decisions import read_pins
 from mopd.runs.manifest import check_training_rows
-from mopd.samples.prompt import Prompt
 from mopd.samples.sample import FLOAT, INT
-from mopd.samples.wire import pack, unpack
+from mopd.samples.wire import pack, sent_prompt, unpack
 from mopd.scorers import Scorers
 from mopd.text.tokenizer import Tokenizer
 from mopd.v1 import rollout_pb2 as pb
@@ -64,7 +64,7 @@ class RolloutService:
         exact = request.HasField("weights")
         await self._wait_for(request.weights, exact, context)
         try:
-            prompt, response = Prompt(unpack(request.prompt, INT)), unpack(request.response, INT)
+            prompt, response = sent_prompt(request.prompt, request.images), unpack(request.response, INT)
             logprobs, *_ = await self._engine.score(Query(prompt, response, np.zeros((len(response), 0), np.int32)))
         except ValueError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
@@ -87,6 +87,7 @@ async def _refuse_replaced(wanted: Weights, context: Context) -> None:
 
 
 async def serve(given: RunConfig, host: Host) -> None:
+    share_through(RunFolder(given.output).images)
     source = await asyncio.to_thread(served_student, resolve(given))
     config = resolve(given, replace(read_pins(given.output), student=source))
     tokenizer = await asyncio.to_thread(Tokenizer, config.student, config.sampling)

@@ -13,8 +13,8 @@ from mopd.episodes.opening import Opening
 from mopd.episodes.play import Player
 from mopd.rpc.clients.teacher import TeacherClient
 from mopd.samples.prompt import Prompt
-from mopd.samples.sample import INT, Group, Sample
-from mopd.samples.wire import answered_sample, pack
+from mopd.samples.sample import Group, Sample
+from mopd.samples.wire import answered_sample, as_question
 from mopd.scorers.own_template import TeacherTemplate
 from mopd.scorers.own_vocabulary import Translator
 from mopd.v1.buffer_pb2 import Lease
@@ -113,5 +113,5 @@ async def _ask(client: TeacherClient, history: Prompt, request: Request) -> Samp
     if len(history) >= (await client.description()).context:
         raise DropError("prompt_too_long", f"an episode does not fit the context of teacher {client.name}")
     question = Questions(max_tokens=request.max_tokens, temperature=request.temperature, seed=request.seed)
-    question.prompts.add(tokens=pack(history.ids, INT))
+    question.prompts.append(as_question(history))
     return answered_sample((await client.solve(question))[0], history)

@@ -13,6 +13,7 @@ from mopd.base.run_folder import RunFolder
 from mopd.config import RunConfig
 from mopd.config.plan import Plan
 from mopd.config.resolved import resolve
+from mopd.data.image_store import share_through
 from mopd.engines import Engine, OtherModelError, Served, create_engine, release
 from mopd.episodes.answering import Answerer
 from mopd.models import lora
@@ -100,6 +101,7 @@ class TeacherService:
 
 
 async def serve(config: RunConfig, names: Sequence[str], host: Host) -> None:
+    share_through(RunFolder(config.output).images)
     for name in names:
         if name not in config.teachers or config.teachers[name].model is None:
             raise InputError(f"--name {name}: the config has no teachers.{name}.model")

@@ -1,7 +1,7 @@
 """One teacher's answer to each request. Each method raises one of `REFUSALS` for a request that it cannot answer."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -59,7 +59,7 @@ class Teacher:
 
     def encode(self, request: pb.EncodeRequest) -> pb.EncodeResponse:
         prompt = make_prompt(Row.parse("the request", request.row).prompt, self.tokenizer)
-        return pb.EncodeResponse(prompt=pack_prompt(prompt))
+        return pb.EncodeResponse(prompt=pack_prompt(replace(prompt, images=())))
 
     def spell(self, request: pb.SpellRequest) -> pb.SpellResponse:
         if len(request.text) > 4 * limits.PROMPT_CHARACTERS:

@@ -16,6 +16,7 @@ from mopd.base.logs import log
 from mopd.base.run_folder import TRAINER_LOCK, RunFolder, lock, read_document
 from mopd.config import RunConfig
 from mopd.config.resolved import ResolvedConfig, resolve
+from mopd.data.image_store import share_through
 from mopd.evaluation.verdict import recall
 from mopd.prepare import merged_start
 from mopd.prepare.checks.output import refuse_overwriting, refuse_starting_again
@@ -23,7 +24,7 @@ from mopd.prepare.finished import mend_export
 from mopd.prepare.strategy import choosing
 from mopd.rpc.process import LAST_WORDS
 from mopd.rpc.serving import Context, Host, Ports
-from mopd.runs.clearing import remove_payloads
+from mopd.runs.clearing import remove_images, remove_payloads
 from mopd.runs.decisions import stored_choices, stored_plan
 from mopd.runs.dividing import count_updates
 from mopd.runs.hardware import describe_hardware
@@ -64,6 +65,7 @@ class TrainerService:
 
 def serve(config: RunConfig, ports: Ports, stop: threading.Event, watchdog: Watchdog) -> None:
     timeouts = config.timeouts
+    share_through(RunFolder(config.output).images)
     try:
         # The watchdog ends a hung rank before a collective gives up, and says more.
         ranks = Ranks.join(config.training.device, 2 * (timeouts.startup + timeouts.watchdog))
@@ -97,6 +99,7 @@ class Rank:
         if host:  # Last, since a replica that restarts until then must find the version that the buffer names.
             remove_versions(self._folder)
             remove_payloads(self._folder)
+            remove_images(self._folder)
 
     def _open(self, ports: Ports) -> Host:
         def status() -> dict[str, Any]:

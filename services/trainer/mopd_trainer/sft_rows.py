@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from functools import lru_cache
 
 from google.protobuf.json_format import ParseDict
 
@@ -18,6 +17,8 @@ from mopd.text.tokenizer import Tokenizer
 from mopd.v1.buffer_pb2 import DomainProgress, Progress
 from mopd_trainer.records.history import History
 
+KEPT_SAMPLES = 2**16
+
 
 class SftRows:
     def __init__(
@@ -32,7 +33,7 @@ class SftRows:
         self._context = min(tokenizer.context, context or tokenizer.context)
         self._rows = rows_by_domain(domains, divisions)
         self._orders = {name: PromptOrder(seed, name, len(rows)) for name, rows in self._rows.items()}
-        self._sample = lru_cache(maxsize=2**16)(self._encode)
+        self._kept: dict[tuple[str, int], Sample] = {}
 
     def take(self, history: History) -> tuple[list[Group], Progress]:
         progress = ParseDict(history.progress, Progress())
@@ -63,8 +64,13 @@ class SftRows:
                 raise InputError(f"no row of domains.{domain}.train can be trained on; the last was {cause}")
         return samples
 
-    def _encode(self, domain: str, index: int) -> Sample:
-        return reply_sample(self._tokenizer, domain, self._rows[domain][index])
+    def _sample(self, domain: str, index: int) -> Sample:
+        """A sample with images is made again in each epoch, since it may hold their bytes."""
+        if (sample := self._kept.get((domain, index))) is None:
+            sample = reply_sample(self._tokenizer, domain, self._rows[domain][index])
+            if not sample.prompt.images and len(self._kept) < KEPT_SAMPLES:
+                self._kept[domain, index] = sample
+        return sample
 
 
 def ledger(progress: Progress) -> dict[str, object]:

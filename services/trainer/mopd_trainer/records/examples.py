@@ -1,5 +1,6 @@
 """An update's samples, or a few of them, written so that they can be read."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain, zip_longest
@@ -13,6 +14,8 @@ from mopd.text.tokenizer import Tokenizer
 
 EXAMPLES = 32
 SPELT_OUT_TOKENS = 1024
+THUMBNAILS = 8  # of one example
+REPEATS = re.compile(r"(<[^<>]{1,40}>)\1{3,}")  # An image takes hundreds of one token.
 SHOWN = ("mask", "versions", "logprobs", "teacher_logprobs", TURNS)
 
 
@@ -38,18 +41,26 @@ def write_rollouts(path: Path, groups: Sequence[Outlines], tokenizer: Tokenizer)
 
 
 def _texts(sample: Sample, tokenizer: Tokenizer) -> dict[str, Any]:
+    prompt = tokenizer.decode(sample.prompt.ids)
     return {
         "id": sample.id,
         "domain": sample.domain,
-        "prompt": tokenizer.decode(sample.prompt.ids),
+        "prompt": REPEATS.sub(_counted, prompt) if sample.prompt.images else prompt,
+        **({"images": list(map(str, sample.prompt.images))} if sample.prompt.images else {}),
         "response": tokenizer.decode(sample.response),
         "reward": sample.reward,
         **({"turns": sample.turns} if sample.turns else {}),
     }
 
 
+def _counted(repeats: re.Match[str]) -> str:
+    return f"{repeats[1]}*{len(repeats[0]) // len(repeats[1])}"
+
+
 def _describe(sample: Sample, tokenizer: Tokenizer) -> dict[str, Any]:
     example = _texts(sample, tokenizer)
+    if images := sample.prompt.images[:THUMBNAILS]:
+        example["thumbnails"] = [image.thumbnail() for image in images]
     if sample.logprobs is None or sample.teacher_logprobs is None:
         return example
     gaps = zip((sample.logprobs - sample.teacher_logprobs)[:SPELT_OUT_TOKENS].tolist(), sample.mask, strict=False)

@@ -1,0 +1,124 @@
+"""Rows with images, from a Python program's pictures to the report, through real services."""
+
+import asyncio
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image as Pillow
+from vision_models import LETTERS, Plain, write_picture, write_seeing
+
+import mopd
+from mopd.base.errors import InputError
+from mopd.base.run_folder import read_lines
+from mopd.config import DomainConfig
+from mopd.config.config_file import build_config
+from mopd.data import stored_rows
+from mopd.data.images import images_of
+from mopd.evaluation.generating import Job, generate
+from mopd.evaluation.offline import score_model
+from mopd.prepare.checks.check import check
+from mopd.rpc.clients.teacher import TeacherError
+from mopd.runs.verify import verify
+from mopd.samples.sample import Sample
+from mopd.v1.generation_pb2 import Questions
+from rig import teacher_client, teacher_service
+from support import write_model, write_rows
+
+CPU = {"engine": {"device": "cpu", "dtype": "float32"}}
+TRAINING = {"updates": 2, "learning_rate": 1e-3, "device": "cpu", "dtype": "float32"}
+
+
+@pytest.fixture
+def tree(tmp_path):
+    """The teacher `eye` cuts images into other tokens than the student does, and `ear` reads only text."""
+    student, eye = (write_seeing(tmp_path / name, "qwen3_5", seed) for seed, name in enumerate(["student", "eye"]))
+    ear = write_model(tmp_path / "ear", words=["<unk>", "<eos>", "<user>", "<assistant>", *LETTERS[:62]])
+    (tmp_path / "pictures").mkdir()
+    names = [write_picture(tmp_path / f"pictures/{n}.png", n, (32, 16 + 8 * (n % 3))).name for n in range(12)]
+    rows = [{"prompt": "What?", "label": "a", "image": f"pictures/{name}"} for name in names]
+    shown = {"train": write_rows(tmp_path / "shown.jsonl", rows), "holdout": 3, "task": "exact", "teacher": "eye"}
+    told = {"train": write_rows(tmp_path / "told.jsonl", [{"prompt": "a b"}, {"prompt": "b c"}]), "teacher": "ear"}
+    return {
+        "output": str(tmp_path / "run"),
+        "student": {"model": student},
+        "teachers": {
+            "eye": {"model": eye, "processor": {"size": {"shortest_edge": 64, "longest_edge": 128}}, **CPU},
+            "ear": {"model": ear, "vocabulary": "own", **CPU},
+        },
+        "domains": {"shown": shown | {"samples_per_update": 4}, "told": told | {"samples_per_update": 2}},
+        "sampling": {"max_tokens": 4},
+        "rollout": CPU,
+        "training": TRAINING | {"teacher_warmup": 1, "updates": 3},
+    }
+
+
+def test_a_distillation_with_a_teacher_of_images_and_one_of_text(tmp_path, tree, nursery):
+    run = mopd.train(tree, progress=False)
+    assert run.summary["ledger"]["trained"] == 18 and run.summary["eval"]["shown"]["teacher"] is not None
+    examples = read_lines(run.path / "samples/update-000003.jsonl")
+    assert {(line["domain"], len(line.get("images", ()))) for line in examples} == {("shown", 1), ("told", 0)}
+    assert run.report_path.read_text().count('src="data:image/webp') == 8
+    assert not (run.path / ".images").exists() and "domains.shown.train" in verify(run.path)
+    write_picture(tmp_path / "pictures/0.png", 99)
+    with pytest.raises(InputError, match=r"domains\.shown\.train has other images"):
+        mopd.train(tree, progress=False)
+    with pytest.raises(InputError, match="its images differ"):
+        verify(run.path)
+
+
+def test_a_teacher_of_text_is_refused_for_images_and_a_large_image_counts_in_the_context(tmp_path, tree):
+    with pytest.raises(InputError, match=r"shown\.jsonl, line 1: .*teacher ear reads only text"):
+        check(build_config(tree, ["domains.shown.teacher=ear", "domains.shown.holdout=null"], "test", tmp_path))
+    write_picture(tmp_path / "pictures/7.png", 7, (160, 160))
+    overrides = ["sampling.context=60", "student.processor={size: {shortest_edge: 64, longest_edge: 99999}}"]
+    with pytest.raises(InputError, match=r"shown\.jsonl, line 8: its 4\d\d tokens do not fit a context of 60"):
+        check(build_config(tree, overrides, "test", tmp_path))
+
+
+def test_sft_on_a_programs_pictures_and_rows_generated_from_it(tmp_path, tree, nursery):
+    pictures = [Pillow.open(tmp_path / f"pictures/{n}.png") for n in range(4)]
+    rows = [{"prompt": "What?", "completion": "a", "image": picture} for picture in [*pictures, None]]
+    domain = {"train": rows, "eval": rows[:2], "samples_per_update": 5}
+    training = TRAINING | {"updates": 12, "learning_rate": 2e-2}
+    settings = {"domains": {"a": domain}, "teachers": {}, "objective": {"type": "sft"}, "training": training}
+    run = mopd.train(tree | settings, progress=False)
+    assert run.summary["ledger"]["trained"] == 60 and run.metrics[-1]["loss"] < run.metrics[0]["loss"] / 2
+    del tree["domains"]["told"], tree["teachers"]["ear"]
+    config = build_config(tree, [], "test", tmp_path)
+    scores = score_model(config.model_copy(update={"output": tmp_path / "none"}), str(run.model_path), "eval", kl=True)
+    assert scores["shown"]["score"] == 1 and scores["shown"]["reverse_kl"] > 0
+    (out := tmp_path / "made/rows.jsonl").parent.mkdir()
+    generate(config.model_copy(update={"output": tmp_path / "none"}), Job(str(run.model_path), temperature=0), out)
+    made = stored_rows({"a": DomainConfig(train=str(out))}, "train")["a"]
+    assert read_lines(out)[0]["images"][0].startswith("../pictures/")
+    assert len({images_of(row.conversation) for row in made}) == 9
+
+
+def test_another_runs_teacher_gets_the_bytes_and_opens_no_file_for_a_caller(tmp_path, tree):
+    del tree["teachers"]["eye"]["processor"]
+    config = build_config(tree, [], "test", tmp_path)
+    row, response = stored_rows(config.domains, "train")["shown"][0], np.array([5, 6], np.int32)
+
+    async def ask():
+        async with teacher_service(config, "eye") as host:
+            client = teacher_client("eye", host.address)
+            with_images = client._with_images
+
+            async def from_elsewhere(text):  # The two share this process, and so its folder of images.
+                text = await with_images(text)
+                shutil.rmtree(config.output / ".images", ignore_errors=True)
+                return text
+
+            client._with_images = from_elsewhere
+            sample = Sample("s", "shown", await client.encode(row.prompt), response, np.ones(2, bool))
+            (questions := Questions(max_tokens=2)).prompts.add(row=row.to_json())
+            assert (await client.solve(questions))[0].tokens
+            questions.prompts[0].row = json.dumps({"prompt": "What?", "image": str(tmp_path / "pictures/0.png")})
+            with pytest.raises(TeacherError, match="not as a path"):
+                await client.solve(questions)
+            return (await client.score(sample))[0]
+
+    expected = Plain(tree["teachers"]["eye"]["model"]).logprobs(row.prompt, response.tolist())[[0, 1], response]
+    np.testing.assert_allclose(asyncio.run(ask()), expected, atol=1e-4)
