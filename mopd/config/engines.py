@@ -90,7 +90,8 @@ class TorchEngineConfig(EngineConfig):
     max_batch_size: PositiveInt = 256
     """The maximum number of responses that are decoded at once."""
     batch_tokens: PositiveInt = 4096
-    """The tokens in one forward pass of prefill or scoring. Lower it to save memory."""
+    """The tokens in one forward pass of prefill or scoring. Lower it to save memory. Unless it is set, a few cores
+    take fewer."""
     cache_tokens: PositiveInt = 131_072
     """The size of the KV cache, in tokens. Every running request takes as much room as the longest one's prompt plus
     its token limit."""

@@ -23,7 +23,7 @@ from mopd.engines.torch.packed_decoding import PackedDecoder
 from mopd.engines.torch.past_turns import PastTurns
 from mopd.engines.torch.trials import STATIC, best_decoder
 from mopd.hub import load_module
-from mopd.models import cores, fast_paths, lora, ranking, stops
+from mopd.models import batching, cores, fast_paths, lora, ranking, stops
 from mopd.models.kernels import fused_layers, prepacked
 from mopd.models.model import CausalModel, limit_memory, pick_device
 from mopd.models.precision import adopt_dtype
@@ -49,7 +49,9 @@ class TorchEngine:
         )
         self._rows = ServedRows(model.module) if served.lora else None
         self._adapter = ""
-        self.progress = 0
+        self.progress, self._pass_tokens = 0, config.batch_tokens
+        if model.suits_cpu and "batch_tokens" not in config.model_fields_set:
+            self._pass_tokens = batching.on_cpu(self._pass_tokens)
         if served.reports_routes:
             model.routers.watch()
         # Compiled code and CUDA graphs are tied to one adapter's weights. Teachers seldom generate, so they keep no
@@ -178,7 +180,7 @@ class TorchEngine:
         return admitted
 
     async def _prefill(self, streams: list[Stream]) -> None:
-        for part in self._decoder.plan(streams, self._config.batch_tokens):
+        for part in self._decoder.plan(streams, self._pass_tokens):
             self.select(part[0].request.adapter)
             await self._compute(self._decoder.prefill, part)
 
@@ -204,7 +206,7 @@ class TorchEngine:
             self.select(same[0].adapter)
             alone = [query for query in same if query.alone and self.model.device.type == "cpu"]
             rest = (query for query in same if query not in alone)
-            shared = self.model.micro_batches(rest, _tokens, self._config.batch_tokens)
+            shared = self.model.micro_batches(rest, _tokens, self._pass_tokens)
             for part in [*([query] for query in alone), *shared]:
                 for query, scores in zip(part, await self._compute(self._score, part), strict=True):
                     _resolve(futures[query], scores)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mopd.base.errors import Interrupted, RunError
 from mopd.base.order import derive_seed
-from mopd.base.system import reusing_memory, usable_cores
+from mopd.base.system import reusing_memory
 from mopd.config import TrainingConfig
 from mopd.config.phase import Phase
 from mopd.models import batching, cores, flops
@@ -38,9 +38,6 @@ from mopd_trainer.objectives.tokens import Tokens
 # every domain. It returns what to differentiate, if anything.
 Pass = Callable[[list[Weighted], Tokens, Tensor, dict[str, Tensor]], Tensor | None]
 OF_OWN_SAMPLES = ("reverse_kl", "logprob_mismatch")  # These figures mean nothing on a teacher's answers.
-
-# On a CPU, a larger pass takes more memory and is no faster.
-PASS_TOKENS_PER_CORE = 512
 
 
 class DivergedError(RunError):
@@ -82,7 +79,7 @@ class Learner:
         self._peak = cores.teams(self._ranks.count) * flops.peak_rate(self._ranks.device, student.compute)
         self._domains, self._pass_tokens = list(shares), training.micro_batch_tokens
         if student.model.suits_cpu and self._ranks.count == 1 and "micro_batch_tokens" not in training.model_fields_set:
-            self._pass_tokens = min(self._pass_tokens, PASS_TOKENS_PER_CORE * max(2, usable_cores()))
+            self._pass_tokens = batching.on_cpu(self._pass_tokens)
         self.optimizer = make_optimizer(training, student.parameters)
         self._size = 0.0  # the norm of the weights after the last update
         self.before_change: Callable[[], object] = lambda: None  # called before an update first changes the weights
