@@ -87,6 +87,7 @@ class ServedRows:
     def __init__(self, module: Any) -> None:
         self._tables = _tables(module)
         self._before: list[tuple[Tensor, Tensor, Tensor]] = []  # each table, the ids that were changed, and their rows
+        self.written: dict[str, Tensor] = {}  # the tables that any version has changed
 
     @torch.no_grad()
     def take(self, version: dict[str, Tensor]) -> None:
@@ -97,6 +98,7 @@ class ServedRows:
         if (tokens := version.pop(IDS, None)) is not None:
             for path, table in self._tables.items():
                 ids = tokens.to(table.weight.device, torch.long, copy=True)
+                self.written[path] = table.weight
                 self._before.append((table.weight, ids, rows := table.weight[ids]))
                 table.weight[ids] = (rows + version.pop(_key(path)).to(rows.device)).to(rows.dtype)
 

@@ -36,6 +36,10 @@ class Cache:
         self._rows = self._width = 0
 
     def clear(self) -> None:
+        self.release()
+
+    def release(self) -> None:
+        """Frees its memory, and any graphs."""
         self.layers, self._maps = {}, {}
         self._resize(0, 0)
 
@@ -153,7 +157,7 @@ class StaticCache(Cache):
     def clear(self) -> None:
         """New weights overwrite the old ones in place, so the graphs and the cache's memory may stay."""
         if not self._kept_tokens:
-            super().clear()
+            self.release()
         for held in self.layers.values():
             for part in held.values():
                 part.zero_()  # A masked place is still multiplied, by 0, so it must not hold an old NaN.

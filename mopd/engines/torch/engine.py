@@ -26,6 +26,7 @@ from mopd.hub import load_module
 from mopd.models import batching, cores, fast_paths, lora, ranking, stops
 from mopd.models.kernels import fused_layers, prepacked
 from mopd.models.model import CausalModel, limit_memory, pick_device
+from mopd.models.parking import Parking
 from mopd.models.precision import adopt_dtype
 from mopd.models.token_rows import ServedRows
 from mopd.samples.prompt import Prompt
@@ -36,6 +37,7 @@ T = TypeVar("T")
 
 # After this long with no work, the memory of the last passes and caches is given back, for the trainer to use.
 REST_SECONDS = 1.0
+BURST_SECONDS = 0.005
 
 
 class TorchEngine:
@@ -70,6 +72,7 @@ class TorchEngine:
         self._queries: deque[tuple[Query, asyncio.Future[Scores]]] = deque()
         self._loads: deque[tuple[Version, int, bool, asyncio.Future[None]]] = deque()
         self._working = False
+        self._parking, self._has_loaded = Parking(model.device), False
 
     @classmethod
     def create(cls, config: TorchEngineConfig, served: Served) -> "TorchEngine":
@@ -119,6 +122,28 @@ class TorchEngine:
     async def load(self, folder: Version, version: int, drain: bool = False) -> None:
         await self._submit(self._loads, folder, version, drain)
 
+    async def release(self) -> None:
+        while self.busy:  # with calls that were given up
+            await asyncio.sleep(BURST_SECONDS)
+        await asyncio.wrap_future(self._thread.submit(self.park))
+
+    async def resume(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(self.fetch))
+
+    def park(self) -> None:
+        """Frees its caches, its graphs and its weights. Only those that a load has changed are copied out again."""
+        if isinstance(self._decoder, PackedDecoder):
+            self._decoder.release()
+        self._past.clear()
+        changed = [*self._parameters.values(), *(self._rows.written.values() if self._rows else ())]
+        module = self.model.module
+        self._parking.park([*module.parameters(), *module.buffers()], changed if self._has_loaded else ())
+        self._has_loaded = False
+        release_memory()
+
+    def fetch(self) -> None:
+        self._parking.fetch()
+
     async def run(self) -> None:
         while True:
             if not self.busy:
@@ -126,7 +151,7 @@ class TorchEngine:
                 resting = asyncio.get_running_loop().call_later(REST_SECONDS, release_memory)
                 await self._wake.wait()
                 resting.cancel()
-                await asyncio.sleep(0.005)  # Work comes in bursts: let the rest of this one arrive.
+                await asyncio.sleep(BURST_SECONDS)  # Work comes in bursts: let the rest of this one arrive.
             await self._load_next()
             if not self._loads:
                 await self._prefill(self._admit())
@@ -154,6 +179,7 @@ class TorchEngine:
         await self._prefill(list(self._running))
 
     def _load(self, version: Version) -> None:
+        self._has_loaded = True
         if not self._rows:
             return load_weights(self._parameters, version)
         if isinstance(version, Path):

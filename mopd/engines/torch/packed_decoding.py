@@ -46,6 +46,10 @@ class PackedDecoder:
         self._streams: list[Stream] = []
         self._cache.clear()
 
+    def release(self) -> None:
+        """Frees the memory that outlives its streams. Call it while it has none."""
+        self._cache.release()
+
     @torch.inference_mode()
     def plan(self, streams: Sequence[Stream], budget: int) -> list[list[Stream]]:
         """The streams of each call of `prefill`. A stream that is read in chunks has a call for each."""
