@@ -130,6 +130,10 @@ class RunConfig(Section):
         return Phase(self.objective, self.teaching, weights, replays_routes=self.training.replay_routes)
 
     @property
+    def teachers_take_turns(self) -> bool:
+        return self.placement in ("teacher_turns", "turns")
+
+    @property
     def merged_teachers(self) -> dict[str, TeacherConfig]:
         return {name: self.teachers[name] for name in self._names_to_merge}
 

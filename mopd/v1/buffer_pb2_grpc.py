@@ -51,6 +51,11 @@ class BufferServiceStub:
                 request_serializer=mopd_dot_v1_dot_buffer__pb2.RenewRequest.SerializeToString,
                 response_deserializer=mopd_dot_v1_dot_buffer__pb2.RenewResponse.FromString,
                 _registered_method=True)
+        self.Gather = channel.unary_unary(
+                '/mopd.v1.BufferService/Gather',
+                request_serializer=mopd_dot_v1_dot_buffer__pb2.GatherRequest.SerializeToString,
+                response_deserializer=mopd_dot_v1_dot_buffer__pb2.GatherResponse.FromString,
+                _registered_method=True)
         self.PutMany = channel.unary_unary(
                 '/mopd.v1.BufferService/PutMany',
                 request_serializer=mopd_dot_v1_dot_buffer__pb2.PutManyRequest.SerializeToString,
@@ -94,6 +99,13 @@ class BufferServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Gather(self, request, context):
+        """Rollout, if teachers take turns: says which leases are generated, and learns which must wait before their scoring.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def PutMany(self, request, context):
         """Rollout: settles leases in one transaction, each with its samples or with the reason to drop its prompt.
         """
@@ -132,6 +144,11 @@ def add_BufferServiceServicer_to_server(servicer, server):
                     servicer.Renew,
                     request_deserializer=mopd_dot_v1_dot_buffer__pb2.RenewRequest.FromString,
                     response_serializer=mopd_dot_v1_dot_buffer__pb2.RenewResponse.SerializeToString,
+            ),
+            'Gather': grpc.unary_unary_rpc_method_handler(
+                    servicer.Gather,
+                    request_deserializer=mopd_dot_v1_dot_buffer__pb2.GatherRequest.FromString,
+                    response_serializer=mopd_dot_v1_dot_buffer__pb2.GatherResponse.SerializeToString,
             ),
             'PutMany': grpc.unary_unary_rpc_method_handler(
                     servicer.PutMany,
@@ -232,6 +249,33 @@ class BufferService:
             '/mopd.v1.BufferService/Renew',
             mopd_dot_v1_dot_buffer__pb2.RenewRequest.SerializeToString,
             mopd_dot_v1_dot_buffer__pb2.RenewResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Gather(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mopd.v1.BufferService/Gather',
+            mopd_dot_v1_dot_buffer__pb2.GatherRequest.SerializeToString,
+            mopd_dot_v1_dot_buffer__pb2.GatherResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -86,6 +86,12 @@ class BufferClient:
         reply: pb.RenewResponse = await self._call(lambda: self._stub.Renew(request, timeout=CALL_SECONDS))
         return reply.lost_ids
 
+    async def gather(self, lease_ids: Sequence[str]) -> Sequence[str]:
+        """Says that these leases are generated, and returns those whose update is not."""
+        request = pb.GatherRequest(lease_ids=lease_ids)
+        reply: pb.GatherResponse = await self._call(lambda: self._stub.Gather(request, timeout=CALL_SECONDS))
+        return reply.early_ids
+
     async def put(self, request: pb.PutRequest) -> None:
         """Sends one prompt's samples. Puts that arrive during a call are batched into the next call."""
         self._puts.append((request, done := asyncio.get_running_loop().create_future()))

@@ -8,7 +8,7 @@ import math
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from itertools import chain, islice
 from operator import attrgetter
@@ -107,7 +107,7 @@ class Ledger:
                 if slot.expiries == MAX_EXPIRIES:
                     self._drop(slot, "lease_expired")
             slot.state, slot.replica, slot.lease_id = "leased", request.replica, uuid.uuid4().hex
-            slot.leased_at, slot.deadline, slot.scoring = now, now + self._lease_seconds, False
+            slot.leased_at, slot.deadline, slot.scoring, slot.gathered = now, now + self._lease_seconds, False, False
         if granted:
             self._store.commit(self._records(granted), {})
         return [self._describe(slot) for slot in granted]
@@ -120,6 +120,19 @@ class Ledger:
                 lost.remove(slot.lease_id)
                 slot.deadline, slot.scoring = self._clock() + self._lease_seconds, slot.lease_id in scoring
         return sorted(lost)
+
+    def gather(self, lease_ids: Container[str]) -> set[str]:
+        """Notes that these leases are generated. Returns the replicas that thus have room for more."""
+        slots = [slot for slot in self.slots() if slot.lease_id in lease_ids and not slot.gathered]
+        for slot in slots:
+            slot.gathered = True
+        return {slot.replica for slot in slots}
+
+    def early(self, lease_ids: Container[str]) -> list[str]:
+        """Those of the leases whose update has prompts that are yet to be generated."""
+        now = self._clock()
+        unfinished = (slots for slots in self._updates.values() if not all(slot.is_generated(now) for slot in slots))
+        return [slot.lease_id for slots in unfinished for slot in slots if slot.lease_id in lease_ids]
 
     def put_many(self, requests: Sequence[pb.PutRequest]) -> list["pb.PutOutcome.ValueType"]:
         changed: list[Slot] = []
@@ -271,7 +284,7 @@ class Ledger:
 
     def _admit(self, request: pb.LeaseRequest, own: list[Slot], now: float) -> list[Slot]:
         """The free slots that this replica may take."""
-        held = Counter(slot.update for slot in own if slot.is_held(now))
+        held = Counter(slot.update for slot in own if slot.is_held(now) and not slot.gathered)
         if request.batched and held:
             return []
         # Cap each replica's share. Otherwise the first to load a version would take the whole update while others idle.

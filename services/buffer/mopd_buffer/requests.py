@@ -43,6 +43,10 @@ def check_renew(request: pb.RenewRequest) -> None:
     _within("the number of leases", max(len(request.lease_ids), len(request.scoring_ids)), 0, limits.SLOTS)
 
 
+def check_gather(request: pb.GatherRequest) -> None:
+    _within("the number of leases", len(request.lease_ids), 0, limits.SLOTS)
+
+
 def check_puts(puts: Sequence[pb.PutRequest]) -> None:
     _within("the number of puts", len(puts), 1, limits.PUTS)
     for put in puts:

@@ -69,6 +69,12 @@ class BufferService:
             requests.check_renew(request)
             return pb.RenewResponse(lost_ids=self.ledger.renew(request.lease_ids, request.scoring_ids))
 
+    async def Gather(self, request: pb.GatherRequest, context: Context) -> pb.GatherResponse:
+        async with self._answering(context):
+            requests.check_gather(request)
+            self._wake(self.ledger.gather(lease_ids := set(request.lease_ids)))
+            return pb.GatherResponse(early_ids=self.ledger.early(lease_ids))
+
     async def PutMany(self, request: pb.PutManyRequest, context: Context) -> pb.PutManyResponse:
         puts = request.puts
         async with self._answering(context):

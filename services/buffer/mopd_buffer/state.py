@@ -34,6 +34,7 @@ class Slot(Record):
     dropped: list[tuple[int, str]] = field(default_factory=list)  # earlier prompts of this slot: position, reason
     size: int = 0  # of its payload, in bytes
     scoring: bool = False  # whether its replica last said that its samples were with a teacher
+    gathered: bool = False  # whether its samples are generated, for teachers that take turns
     failure: str = ""  # the run's first error of a task, if it happened in this slot
 
     @property
@@ -42,6 +43,9 @@ class Slot(Record):
 
     def is_held(self, now: float) -> bool:
         return self.state == "leased" and now < self.deadline
+
+    def is_generated(self, now: float) -> bool:
+        return self.state == "filled" or (self.gathered and self.is_held(now))
 
 
 @dataclass

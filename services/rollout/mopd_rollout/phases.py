@@ -22,16 +22,23 @@ from mopd.samples.sample import Group
 from mopd.scorers import Scorers
 from mopd.text.tokenizer import Tokenizer
 from mopd.v1.buffer_pb2 import Lease
+from mopd_rollout.gathering import Gathering
 from mopd_rollout.sampler import Sampler
 from mopd_rollout.warmup import WarmupSampler
 
 
 class Phases:
     def __init__(
-        self, config: RunConfig, engine: Engine, tokenizer: Tokenizer, rows: Mapping[str, Sequence[Row]]
+        self,
+        config: RunConfig,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        rows: Mapping[str, Sequence[Row]],
+        gathering: Gathering | None = None,
     ) -> None:
         """`config` is the user's, with nothing filled in, and `rows` are undivided. Call `adopt` before any lease."""
         self._config, self._engine, self._tokenizer, self._stored = config, engine, tokenizer, rows
+        self._gathering = gathering
         self._settings: str | None = None
         self._watch = ReplicaWatch(config.output, config.student, config.named_code)
 
@@ -54,8 +61,9 @@ class Phases:
         self._warmup_updates = config.training.teacher_warmup
         scorers, lag = Scorers(self._tokenizer, config.episode_rules, config.contacts), config.training.max_lag
         shared = config.episode_rules, config.seed, self._engine, self._tokenizer, rows
-        self._warmup = self._on_policy = Sampler(config.phase, *shared, await scorers.connect(config.phase, lag))
-        if self._warmup_updates:
+        connected = await scorers.connect(config.phase, lag)
+        self._warmup = self._on_policy = Sampler(config.phase, *shared, connected, gathering=self._gathering)
+        if self._warmup_updates:  # A teacher scores what it has just written, so those samples are not gathered.
             phase = config.warmup_phase
             templates = {name: scorers.template(phase.teaching, name) for name in phase.teaching.routed}
             self._warmup = WarmupSampler(phase, *shared, await scorers.connect(phase, lag), templates)

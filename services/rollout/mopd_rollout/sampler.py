@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import prometheus_client
@@ -28,6 +28,7 @@ from mopd.tasks.user_code import TaskError
 from mopd.tasks.worker_process import NotLoadedError
 from mopd.text.tokenizer import Tokenizer
 from mopd.v1.buffer_pb2 import Lease
+from mopd_rollout.gathering import Gathering
 from mopd_rollout.stages import GENERATE, SCORE
 
 TOKENS = prometheus_client.Counter("mopd_rollout_tokens", "Response tokens generated for training", ["domain"])
@@ -51,6 +52,7 @@ class Sampler:
     tokenizer: Tokenizer
     rows: Mapping[str, Sequence[Row]]  # of each domain that is sampled
     scorers: Mapping[str, Scorer]  # of each domain that has one
+    gathering: Gathering | None = field(default=None, kw_only=True)  # if teachers take turns
 
     def __post_init__(self) -> None:
         sampling, self._players = self.rules.sampling, dict[str, Player]()
@@ -71,10 +73,12 @@ class Sampler:
         except TaskError as error:
             raise DropError(ENVIRONMENT_FAILED, str(error)) from error
         group = [episode.sample for episode, _ in played]
-        seconds = {"rollout": (generated := time.monotonic()) - start}
         if self.rules.sampling.truncated == "drop" and any(sample.truncated for sample in group):
             raise DropError("truncated", f"{row.where}: a response reached the token limit")
-        if scorer := self.scorers.get(lease.domain):
+        if (scorer := self.scorers.get(lease.domain)) and self.gathering:
+            await self.gathering.wait(lease)
+        seconds = {"rollout": (generated := time.monotonic()) - start}
+        if scorer:
             try:
                 await SCORE.run((_score(scorer, episode.sample, prompt) for episode, prompt in played), lease.id)
             except NonFiniteScoresError as error:

@@ -34,6 +34,7 @@ from mopd.v1.rollout_pb2_grpc import add_RolloutServiceServicer_to_server
 from mopd.weights.route import Replica, make_receiver
 from mopd_rollout import stages
 from mopd_rollout.follower import Follower
+from mopd_rollout.gathering import Gathering
 from mopd_rollout.phases import Phases
 from mopd_rollout.student import Student
 from mopd_rollout.worker import Worker
@@ -106,10 +107,11 @@ async def serve(given: RunConfig, host: Host) -> None:
 
 
 async def _serve(config: ResolvedConfig, student: Student, tokenizer: Tokenizer, host: Host) -> None:
-    engine = student.engine
+    engine, buffer = student.engine, BufferClient(config.buffer.address, config.timeouts)
+    gathering = Gathering(buffer.gather) if config.teachers_take_turns else None
     try:
         rows = await asyncio.to_thread(stored_rows, config.trained_domains if config.generates else {}, "train")
-        phases = Phases(config.given, engine, tokenizer, rows)
+        phases = Phases(config.given, engine, tokenizer, rows, gathering)
     except InputError as error:  # The data passed the run's checks, so its store is probably down for a while.
         raise CrashError(str(error)) from error
     # A teacher that does not fit is reported even before the run opens.
@@ -121,7 +123,6 @@ async def _serve(config: ResolvedConfig, student: Student, tokenizer: Tokenizer,
     with closing(make_receiver(rollout.weight_route, replica, engine)) as receiver:
         check_rows = partial(check_training_rows, config.output, config.domains)
         follower = Follower(student, receiver, config.timeouts, check_rows)
-        buffer = BufferClient(config.buffer.address, config.timeouts)
         worker = Worker(replica, engine, follower, phases, buffer, rollout.max_leases, config.buffer.lease_seconds)
         host.status, host.observe = worker.status, stages.observe
         async with asyncio.TaskGroup() as tasks:
@@ -129,5 +130,7 @@ async def _serve(config: ResolvedConfig, student: Student, tokenizer: Tokenizer,
             service = RolloutService(follower, engine, answerer, config.timeouts.evaluation)
             tasks.create_task(student.run())
             tasks.create_task(worker.run())
+            if gathering:
+                tasks.create_task(gathering.run())
             await follower.has_loaded.wait()
             await host.serve("RolloutService", add_RolloutServiceServicer_to_server, service)
