@@ -38,7 +38,7 @@ SERVICES = {
     "mopd.rpc": "process",
     "mopd_buffer": "__main__",
     "mopd_rollout": "__main__ phases server",
-    "mopd_teacher": "__main__ server",
+    "mopd_teacher": "__main__ loading server",
     "mopd_trainer": "__main__ building server trial",
     "mopd_trainer.learning": "building",
 }

@@ -56,10 +56,14 @@ def silence_events() -> None:
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
 
 
+def update_of(sample_id: str) -> int | None:
+    """A training sample's id is `<incarnation>-<update>-<slot>-<member>`."""
+    return int(match[1]) if (match := re.fullmatch(r"[0-9]+-([0-9]{1,18})-[0-9]+-[0-9]+", sample_id)) else None
+
+
 def sample_fields(sample_id: str, domain: str) -> dict[str, object]:
-    """The fields of every log event about a sample. A sample's id is `<incarnation>-<update>-<slot>-<member>`."""
-    match = re.fullmatch(r"[0-9]+-([0-9]{1,18})-[0-9]+-[0-9]+", sample_id)
-    return {"update": int(match[1]) if match else None, "domain": domain, "sample": sample_id}
+    """The fields of every log event about a sample."""
+    return {"update": update_of(sample_id), "domain": domain, "sample": sample_id}
 
 
 class SampleLog:

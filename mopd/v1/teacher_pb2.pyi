@@ -70,7 +70,7 @@ class ScoreRequest(_message.Message):
     TOP_K_FIELD_NUMBER: _builtins.int
     STOP_ACTION_FIELD_NUMBER: _builtins.int
     sample_id: _builtins.str
-    """For the logs."""
+    """For the logs. Teachers that take turns also read a training sample's update from it."""
     response: _builtins.bytes
     """int32 [T], T >= 1"""
     candidates: _builtins.bytes
@@ -337,7 +337,10 @@ class SolveRequest(_message.Message):
 
     QUESTIONS_FIELD_NUMBER: _builtins.int
     TEACHER_FIELD_NUMBER: _builtins.int
+    UPDATE_FIELD_NUMBER: _builtins.int
     teacher: _builtins.str
+    update: _builtins.int
+    """The update that will train on the answers, if any. Teachers that take turns serve an update's calls together."""
     @_builtins.property
     def questions(self) -> _generation_pb2.Questions: ...
     def __init__(
@@ -345,10 +348,11 @@ class SolveRequest(_message.Message):
         *,
         questions: _generation_pb2.Questions | None = ...,
         teacher: _builtins.str = ...,
+        update: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["questions", b"questions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["questions", b"questions", "teacher", b"teacher"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["questions", b"questions", "teacher", b"teacher", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

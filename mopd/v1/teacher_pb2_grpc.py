@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class TeacherServiceStub:
-    """One frozen model, or several adapters on one base. A request names its teacher; a service with one ignores the name.
+    """One frozen model, several adapters on one base, or several models that take turns.
+    A request names its teacher; a service with one ignores the name.
     """
 
     def __init__(self, channel):
@@ -63,7 +64,8 @@ class TeacherServiceStub:
 
 
 class TeacherServiceServicer:
-    """One frozen model, or several adapters on one base. A request names its teacher; a service with one ignores the name.
+    """One frozen model, several adapters on one base, or several models that take turns.
+    A request names its teacher; a service with one ignores the name.
     """
 
     def ScoreMany(self, request, context):
@@ -139,7 +141,8 @@ def add_TeacherServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class TeacherService:
-    """One frozen model, or several adapters on one base. A request names its teacher; a service with one ignores the name.
+    """One frozen model, several adapters on one base, or several models that take turns.
+    A request names its teacher; a service with one ignores the name.
     """
 
     @staticmethod

@@ -91,10 +91,10 @@ class TeacherClient:
         return teacher.top_k_limit if teacher.HasField("top_k_limit") else limits.CANDIDATES
 
     async def solve(
-        self, questions: generation_pb2.Questions, patience: float | None = None
+        self, questions: generation_pb2.Questions, patience: float | None = None, update: int = 0
     ) -> list[generation_pb2.Answer]:
         patience = self._timeouts.startup if patience is None else patience
-        request = teacher_pb2.SolveRequest(questions=questions, teacher=self.name)
+        request = teacher_pb2.SolveRequest(questions=questions, teacher=self.name, update=update)
         for prompt in request.questions.prompts:
             prompt.images[:] = [await self._with_images(image) for image in prompt.images]
             if prompt.row:

@@ -63,7 +63,7 @@ class StandIn:
         if self.reply is not None and await self.template.is_own():
             turn = await self.template.turn(self.reply, request.said)
         self.history, self.known = self.history.followed_by(turn), len(request.prompt)
-        answer = await _ask(client, self.history, request)
+        answer = await _ask(client, self.history, request, self.version + 1)
         tokens, logprobs = answer.response, answer.arrays["logprobs"]
         # The stream ends the answer where the student's would end, which may be before the teacher's does.
         stream, nothing = Stream(request, tokenizer, tokenizer.context), np.zeros(0)
@@ -95,7 +95,7 @@ class TranslatedStandIn:
         if self.reply is not None:
             spelling, _ = await self.translator.for_teacher(self.reply, request.said)
             self.history = self.history.followed_by([*spelling.tokens, *spelling.interlude])
-        answer = await _ask(client, self.history, request)
+        answer = await _ask(client, self.history, request, self.version + 1)
         tokens = await self.translator.for_student(answer.response)
         if not tokens or not all(token in tokenizer.tokens for token in tokens):
             raise DropError(
@@ -109,9 +109,9 @@ class TranslatedStandIn:
         return generation
 
 
-async def _ask(client: TeacherClient, history: Prompt, request: Request) -> Sample:
+async def _ask(client: TeacherClient, history: Prompt, request: Request, update: int) -> Sample:
     if len(history) >= (await client.description()).context:
         raise DropError("prompt_too_long", f"an episode does not fit the context of teacher {client.name}")
     question = Questions(max_tokens=request.max_tokens, temperature=request.temperature, seed=request.seed)
     question.prompts.append(as_question(history))
-    return answered_sample((await client.solve(question))[0], history)
+    return answered_sample((await client.solve(question, update=update))[0], history)

@@ -13,7 +13,7 @@ async def main(config: RunConfig, ports: Ports, names: list[str]) -> None:
 if __name__ == "__main__":
     parser = argument_parser("teacher")
     parser.add_argument(
-        "--name", required=True, action="append", help="which teacher; repeat it for adapters on one base"
+        "--name", required=True, action="append", help="which teacher; repeat it for those that share a process"
     )
     arguments = parser.parse_args()
     run_service(

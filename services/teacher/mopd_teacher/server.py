@@ -1,8 +1,8 @@
-"""One frozen model over gRPC, or several adapters on one base."""
+"""Teachers over gRPC: one frozen model, several adapters on one base, or several models that take turns."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 import grpc
@@ -14,20 +14,17 @@ from mopd.config import RunConfig
 from mopd.config.plan import Plan
 from mopd.config.resolved import resolve
 from mopd.data.image_store import share_through
-from mopd.engines import Engine, OtherModelError, Served, create_engine, release
-from mopd.episodes.answering import Answerer
-from mopd.models import lora
-from mopd.models.lora import fetch_adapter
+from mopd.engines import OtherModelError
 from mopd.rpc.channels import together
 from mopd.rpc.clients.score_batches import TAKEN
 from mopd.rpc.serving import Context, Host
-from mopd.runs.served_models import check_served_model
 from mopd.runs.stored_models import Loadable
 from mopd.runs.watching import TeacherWatch
-from mopd.text.tokenizer import Tokenizer
 from mopd.v1 import teacher_pb2 as pb
 from mopd.v1.teacher_pb2_grpc import add_TeacherServiceServicer_to_server
-from mopd_teacher.teacher import REFUSALS, Teacher, describe
+from mopd_teacher.loading import load_teachers, make_rota, models_of
+from mopd_teacher.rota import Rota
+from mopd_teacher.teacher import REFUSALS, Teacher
 
 
 class UnknownTeacherError(InputError):
@@ -35,8 +32,8 @@ class UnknownTeacherError(InputError):
 
 
 class TeacherService:
-    def __init__(self, teachers: Mapping[str, Teacher]) -> None:
-        self._teachers = teachers
+    def __init__(self, teachers: Mapping[str, Teacher], rota: Rota | None = None) -> None:
+        self._teachers, self._rota = teachers, rota
 
     async def ScoreMany(self, request: pb.ScoreManyRequest, context: Context) -> None:
         """While the samples wait in an engine's queue, it reports progress with empty responses."""
@@ -66,8 +63,7 @@ class TeacherService:
 
     async def Solve(self, request: pb.SolveRequest, context: Context) -> pb.SolveResponse:
         async with _refusing(context):
-            teacher = self._named(request.teacher)
-            return pb.SolveResponse(answers=await teacher.answerer.answer(request.questions, teacher.adapter))
+            return await self._named(request.teacher).solve(request)
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         async with _refusing(context):
@@ -79,6 +75,7 @@ class TeacherService:
             "scored": sum(teacher.scored for teacher in teachers),
             "busy": any(teacher.engine.busy for teacher in teachers),
             "adapters": [teacher.adapter for teacher in teachers if teacher.adapter],
+            **({"copies": self._rota.copies} if self._rota else {}),
         }
 
     async def _score(self, index: int, request: pb.ScoreRequest) -> pb.Scored:
@@ -89,7 +86,8 @@ class TeacherService:
             return pb.Scored(index=index, code=_code(error).value[0], cause=str(error))
 
     def _progress(self) -> int:
-        return sum(teacher.engine.progress for teacher in self._teachers.values())
+        waits = self._rota.progress if self._rota else 0
+        return waits + sum(teacher.engine.progress for teacher in self._teachers.values())
 
     def _named(self, name: str) -> Teacher:
         """A service with one teacher answers to any name."""
@@ -107,42 +105,13 @@ async def serve(config: RunConfig, names: Sequence[str], host: Host) -> None:
             raise InputError(f"--name {name}: the config has no teachers.{name}.model")
     watch = await asyncio.to_thread(TeacherWatch, config.output, {name: config.teachers[name] for name in names})
     loadable = Loadable(RunFolder(config.output).start, config.timeouts.startup)
+    models, rota = models_of(config, names), make_rota(config, names)
     config = resolve(config, Plan(teachers=await asyncio.to_thread(loadable.teachers, watch.teachers)))
-    first = config.teachers[names[0]]
-    adapters = {name: adapter for name in names if (adapter := fetch_adapter(config.teachers[name]))}
-    if len(adapters) not in (0, len(names)) or any(config.teachers[name].source != first.source for name in names):
-        raise InputError(f"--name: {', '.join(names)} can share a process only as adapters on one model")
-    tokenizer = await asyncio.to_thread(Tokenizer.for_teacher, first, config.sampling)
-    takes_any = first.engine.capabilities.applies_any_adapter
-    alone = [name for name, adapter in adapters.items() if takes_any and lora.unusual(adapter)]
-    groups = [group for group in ([name for name in names if name not in alone], *([name] for name in alone)) if group]
-    engines, teachers = [], dict[str, Teacher]()
-    for group in groups:
-        served = Served(first.source, tokenizer, adapters={n: adapters[n] for n in group if adapters}, frozen=True)
-        engines.append(engine := await create_engine(first.engine, served, config.timeouts))
-        if engine.served_model:
-            await _check_served(engine, RunFolder(config.output), group)
-        answerer, description = (
-            Answerer(engine, tokenizer, config.episode_rules, config.training.max_lag),
-            describe(engine, tokenizer),
-        )
-        description.output = str(config.output)
-        teachers |= {
-            name: Teacher(engine, tokenizer, answerer, description, name if adapters else "") for name in group
-        }
-    service = TeacherService(teachers)
-    host.status = service.status
-    await host.serve("TeacherService", add_TeacherServiceServicer_to_server, service)
-    await together([watch.run(), *(engine.run() for engine in engines)])
-
-
-async def _check_served(engine: Engine, folder: RunFolder, names: Iterable[str]) -> None:
-    try:
-        for name in names:
-            check_served_model(folder, name, engine.served_model, is_service=True)
-    except BaseException:
-        await release(engine)
-        raise
+    async with AsyncExitStack() as engines:
+        service = TeacherService(await load_teachers(config, models, rota, engines), rota)
+        host.status = service.status
+        await host.serve("TeacherService", add_TeacherServiceServicer_to_server, service)
+        await together([watch.run(), *([rota.run()] if rota else [])])
 
 
 @asynccontextmanager

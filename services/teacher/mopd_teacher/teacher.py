@@ -1,6 +1,8 @@
 """One teacher's answer to each request. Each method raises one of `REFUSALS` for a request that it cannot answer."""
 
 import json
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -9,7 +11,7 @@ import prometheus_client
 
 from mopd.base import limits
 from mopd.base.errors import InputError, RunError
-from mopd.base.logs import SampleLog, log, sample_fields
+from mopd.base.logs import SampleLog, log, sample_fields, update_of
 from mopd.data import Row
 from mopd.data.messages import read_messages
 from mopd.engines import Engine, Query
@@ -37,6 +39,8 @@ class Teacher:
     description: pb.DescribeResponse
     adapter: str = ""
     scored: int = 0  # samples so far
+    # Given the update that a call is for, or 0, it waits until the engine may be called.
+    turn: Callable[[int], AbstractAsyncContextManager[object]] = nullcontext
 
     async def score(self, request: pb.ScoreRequest) -> pb.ScoreResponse:
         if max(len(request.sample_id), len(request.domain)) > limits.NAME_CHARACTERS:
@@ -47,7 +51,8 @@ class Teacher:
             temperature = request.temperature if request.HasField("temperature") else 1.0
             stops = tuple(request.stop_action)
             query = Query(prompt, response, candidates, temperature, self.adapter, request.alone, request.top_k, stops)
-            chosen, scores, ids = await self.engine.score(query)
+            async with self.turn(update_of(request.sample_id) or 0):
+                chosen, scores, ids = await self.engine.score(query)
         except REFUSALS as error:
             log.warning("refused", **sample_fields(request.sample_id, request.domain), cause=str(error))
             raise
@@ -56,6 +61,11 @@ class Teacher:
         SCORED.add(request.sample_id, request.domain, len(response))
         top = pack(ids, INT) if query.top_k else b""
         return pb.ScoreResponse(logprobs=pack(chosen, FLOAT), candidate_logprobs=pack(scores, FLOAT), candidates=top)
+
+    async def solve(self, request: pb.SolveRequest) -> pb.SolveResponse:
+        """It keeps its turn through whole episodes, which would otherwise cost a copy for each reply."""
+        async with self.turn(request.update):
+            return pb.SolveResponse(answers=await self.answerer.answer(request.questions, self.adapter))
 
     def encode(self, request: pb.EncodeRequest) -> pb.EncodeResponse:
         prompt = make_prompt(Row.parse("the request", request.row).prompt, self.tokenizer)

@@ -147,8 +147,9 @@ def _evaluator(
     }
     folder, rollout = RunFolder(config.output), RolloutClient(config.rollout.address, config.timeouts)
     frozen, rambles = FrozenModels(config), not (config.student.merge or tokenizer.chat_template)
+    in_turn = len(teachers) if config.teachers_take_turns else 0
     return Evaluator(
-        sets, rollout, teachers, distances, history, folder, config.timeouts, check_models, frozen, rambles
+        sets, rollout, teachers, distances, history, folder, config.timeouts, check_models, frozen, rambles, in_turn
     )
 
 

@@ -37,22 +37,28 @@ class Evaluator:
         check_models: Callable[[], None],
         frozen: FrozenModels,
         start_rambles: bool,
+        in_turn: int = 0,
     ) -> None:
-        """`teachers` and `distances` are by domain. `check_models` raises if the scores may be another model's."""
+        """`teachers` and `distances` are by domain. `check_models` raises if the scores may be another model's.
+
+        `in_turn` is how many of the teachers' evaluations come one after another, each with a time limit of its own.
+        """
         self._sets, self._rollout, self._teachers, self._distances = sets, rollout, teachers, distances
         self._history, self._folder, self._timeouts, self._check_models = history, folder, timeouts, check_models
         self._frozen, self._start_rambles, self._answers = frozen, start_rambles, frozen.trained()
+        self._in_turn = in_turn
         self._scoring_teachers: asyncio.Task[None] | None = None
 
     async def run(self, weights: Weights, losses: Mapping[Sample, float]) -> None:
         """`losses` are SFT's on the held-out replies, which the trainer's ranks measure themselves.
 
-        The teachers' scores may arrive after that of version 0, so that training does not wait for them.
+        The teachers' scores may arrive after that of version 0, so that training does not wait for them. But if they
+        take turns, an update's samples would wait behind their answers, and its deadline would run.
         """
         self._scoring_teachers = self._scoring_teachers or asyncio.create_task(self._score_teachers())
         async with self._limit(f"version {weights.version}"):
             figures = await self._student(weights, losses)
-        if weights.version:
+        if weights.version or self._in_turn:
             await asyncio.wait([self._scoring_teachers])
         self.check_teachers()
         await asyncio.to_thread(self._check_models)
@@ -109,7 +115,8 @@ class Evaluator:
 
     @asynccontextmanager
     async def _limit(self, whose: str) -> AsyncIterator[None]:
-        seconds = self._timeouts.evaluation + (0 if self._history.evaluations else self._timeouts.startup)
+        first = self._timeouts.startup + self._in_turn * self._timeouts.evaluation
+        seconds = self._timeouts.evaluation + (0 if self._history.evaluations else first)
         try:
             async with asyncio.timeout(seconds):
                 yield
