@@ -27,11 +27,12 @@ import torch
 import simulated_gpus
 from mopd.base.run_folder import readable_lines, to_json, write_text
 from mopd.base.system import free_ports
+from mopd.config import Placement
 from mopd.launch.doctor.random_models import write_model
 from mopd.rpc.tokens import TOKEN_VARIABLE, run_token
 
 RESULTS = Path(__file__).parents[1] / "build" / "scale.json"
-MIB, LIMIT_MIB, LAG, PROMPT_TOKENS = 2**20, 2048, 2, 256
+MIB, LIMIT_MIB, PROMPT_TOKENS = 2**20, 2048, 256
 # Beyond these, one process stands for several GPUs.
 MOST_PROCESSES = {"trainer": 8, "rollout": 24, "teacher": 4}
 SHAPE = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 8}
@@ -48,7 +49,20 @@ class Scenario:
     batch: int = 1024
     all_longest: bool = False
     kill: bool = False  # the trainer, in the middle of its second update
+    lag: int = 2
+    median: int = simulated_gpus.MEDIAN  # tokens of a response, as is the next
+    longest: int = simulated_gpus.LONGEST
+    teachers: str = "a"  # A letter names each, and its domain. `teacher` counts the GPUs of one process's replicas.
+    placement: Placement = "apart"
 
+    @property
+    def processes(self) -> list[str]:
+        """The teachers that share each."""
+        return list(self.teachers) if self.placement == "apart" else [self.teachers]
+
+
+# An 8B LoRA student and four 8B teachers. Every response is cut, so a sample has 1,024 tokens with its prompt.
+FOUR_TEACHERS = Scenario(1, 1, 1, speed=1, updates=4, batch=128, lag=0, median=2**20, longest=768, teachers="abcd")
 
 SCENARIOS = {
     "36 GPUs": Scenario(8, 24, 4, speed=1),
@@ -56,6 +70,10 @@ SCENARIOS = {
     "16 GPUs": Scenario(4, 10, 2, speed=2, updates=6),
     "128 GPUs": Scenario(28, 86, 14, speed=1, updates=7),
     "1,024 GPUs": Scenario(228, 682, 114, speed=1, updates=7),
+    "apart": FOUR_TEACHERS,
+    "teacher_turns": replace(FOUR_TEACHERS, placement="teacher_turns"),
+    "teacher_turns at lag 2": replace(FOUR_TEACHERS, placement="teacher_turns", lag=2, updates=9, median=768),
+    "turns": replace(FOUR_TEACHERS, placement="turns"),
 }
 
 
@@ -69,15 +87,16 @@ class Services:
         self.used: dict[tuple[str, int], dict[str, float]] = {}
         (self.output / "logs").mkdir(parents=True)
         store, buffer = next(self._ports), next(self._ports)
-        teachers = [next(self._ports) for _ in range(self.count("teacher"))]
+        teachers = {names: [next(self._ports) for _ in range(self.count("teacher"))] for names in scenario.processes}
         self._write_config(store, buffer, teachers)
         # It keeps a journal, as the chart's Redis does, and refuses writes beyond the limit.
         settings = ["--dir", str(folder), "--save", "", "--appendonly", "yes", "--maxmemory", f"{LIMIT_MIB}mb"]
         self._run("redis", ["redis-server", "--bind", "127.0.0.1", "--port", str(store), *settings])
         self.redis = redis.Redis("127.0.0.1", store)
         self._run("buffer", [sys.executable, "-m", "mopd_buffer", *self._arguments("buffer", buffer)])
-        for number, port in enumerate(teachers):
-            self._fork("teacher", [*self._arguments(f"teacher-{number}", port), "--name", "a"])
+        for names, ports in teachers.items():
+            for port in ports:
+                self._fork("teacher", [*self._arguments(f"teacher-{port}", port), *(f"--name={n}" for n in names)])
         for number in range(self.count("rollout")):
             self._fork("rollout", self._arguments(f"rollout-{number}", next(self._ports)))
 
@@ -102,24 +121,29 @@ class Services:
         logs = sorted(self.output.glob(f"logs/{service}.log"))
         return [event for log in logs for event in readable_lines(log) if event.get("event") == name]
 
-    def _write_config(self, store: int, buffer: int, teachers: list[int]) -> None:
+    def _write_config(self, store: int, buffer: int, teachers: dict[str, list[int]]) -> None:
         scenario, folder = self.scenario, self.output.parent
         model = str(write_model(folder / "model", "qwen3", SHAPE, torch.float32))
         prompts = simulated_gpus.IDS.ravel()
-        rows = (prompts[row : row + PROMPT_TOKENS] for row in range(scenario.updates * scenario.batch))
-        write_text(folder / "rows.jsonl", "".join(to_json({"prompt": " ".join(map(str, row))}) for row in rows))
-        training = {"updates": scenario.updates, "max_lag": LAG, "ranks": self.count("trainer"), "device": "cpu"}
+        quota = scenario.batch // len(scenario.teachers)
+        rows = [" ".join(map(str, prompts[row : row + PROMPT_TOKENS])) for row in range(scenario.updates * quota)]
+        for name in scenario.teachers:
+            write_text(folder / f"{name}.jsonl", "".join(to_json({"prompt": row}) for row in rows))
+        addresses = {name: ",".join(f"127.0.0.1:{p}" for p in teachers[names]) for names in teachers for name in names}
+        training = {"updates": scenario.updates, "max_lag": scenario.lag, "ranks": self.count("trainer")}
         tree = {
             "output": str(self.output),
             "student": {"model": model},
-            "teachers": {"a": {"model": model, "address": "ipv4:" + ",".join(f"127.0.0.1:{p}" for p in teachers)}},
-            "domains": {"a": {"train": "rows.jsonl", "samples_per_update": scenario.batch}},
+            "teachers": {name: {"model": model, "address": f"ipv4:{addresses[name]}"} for name in scenario.teachers},
+            "domains": {name: {"train": f"{name}.jsonl", "samples_per_update": quota} for name in scenario.teachers},
+            "placement": scenario.placement,
             "strategy": "manual",
             "log_level": "debug",  # The run is checked against each sample's lines.
             "objective": {"type": "candidate", "top_k": simulated_gpus.CANDIDATES},
-            "sampling": {"max_tokens": simulated_gpus.LONGEST},
+            "sampling": {"max_tokens": scenario.longest},
             "training": {
                 **training,
+                "device": "cpu",
                 "micro_batch_tokens": simulated_gpus.LONGEST,
                 "checkpoint_every": int(scenario.kill),
             },
@@ -138,7 +162,15 @@ class Services:
 
     def _fork(self, role: str, arguments: list[str], **environment: str) -> Any:
         gpus = getattr(self.scenario, role) / self.count(role)
-        settings = (role, arguments, gpus, self.scenario.speed, self.scenario.all_longest, environment)
+        settings = (
+            role,
+            arguments,
+            gpus,
+            self.scenario.speed,
+            self.scenario.all_longest,
+            self.scenario.median,
+            environment,
+        )
         process = multiprocessing.get_context("forkserver").Process(target=simulated_gpus.serve, args=settings)
         process.start()
         self._roles[psutil.Process(process.pid)] = role
@@ -165,7 +197,7 @@ def run(scenario: Scenario) -> dict[str, Any]:
             raise SystemExit(f"{fatal[0]['service']} failed: {fatal[0]['cause']}")
         assert killed == scenario.kill
         check_prompts(services)
-        return {**asdict(scenario), **pace(services), **costs(services, _loopback_bytes() - sent)}
+        return {**asdict(scenario), **pace(services), **copies(services), **costs(services, _loopback_bytes() - sent)}
 
 
 def check_prompts(services: Services) -> None:
@@ -178,28 +210,44 @@ def check_prompts(services: Services) -> None:
 
 
 def pace(services: Services) -> dict[str, Any]:
-    """The times leave out the first and the last LAG updates, in which the pipeline fills and drains."""
+    """The times leave out the first and the last updates, in which the pipeline fills and drains."""
     scenario, rows = services.scenario, list(readable_lines(services.output / "metrics.jsonl"))
-    trained = sum(row["tokens"]["a"] for row in rows)
+    trained = sum(map(_tokens, rows))
     generated = sum(event["tokens"] for event in services.events("rollout-*", "simulated_generation"))
     failures = [e for e in services.events("rollout-*", "teacher_attempt") if e["status"] != "OK"]
     figures = {"tokens": trained, "wasted": 1 - trained / generated, "failed_teacher_calls": len(failures)}
     figures |= {"store_failures": len(services.events("buffer", "store_failed"))}
     figures |= {"lost_leases": json.loads((services.output / "summary.json").read_bytes())["wasted"]}
-    if not (steady := rows[LAG:-LAG]):
+    if not (steady := rows[max(1, scenario.lag) : len(rows) - scenario.lag]):
         return figures
     busy: dict[int, Counter[str]] = defaultdict(Counter)
     for event in services.events("trainer-*", "simulated_pass"):
         busy[event["update"]][event["service"]] += event["seconds"]
     seconds, training = sum(row["seconds"] for row in steady), sum(r["seconds_by_phase"]["train"] for r in steady)
     ranks = [list(busy[row["update"]].values()) for row in steady]
+    tokens = sum(map(_tokens, steady))
+    read = tokens + PROMPT_TOKENS * scenario.batch * len(steady)
+    arithmetic = [
+        tokens / simulated_gpus.GENERATED / scenario.rollout,
+        read / simulated_gpus.SCORED / scenario.teacher / len(scenario.processes),
+        read / simulated_gpus.TRAINED / scenario.trainer,
+    ]
     return figures | {
+        # Of an update's time, the share for copies, for waits and for the services' own work.
+        "beyond_arithmetic": 1 - (max if scenario.lag else sum)(arithmetic) / (seconds * scenario.speed),
         "trainer_idle": 1 - training / seconds,
         "slowest_rank": max(max(each) / fmean(each) for each in ranks),
         "update_over_ideal": training / sum(map(fmean, ranks)),  # The ranks also wait for each other at every pass.
         "seconds_an_update": seconds * scenario.speed / len(steady),
-        "tokens_per_second": sum(row["tokens"]["a"] for row in steady) / seconds / scenario.speed,
+        "tokens_per_second": tokens / seconds / scenario.speed,
     }
+
+
+def copies(services: Services) -> dict[str, Any]:
+    """No teacher may have been copied to its GPU twice for one update."""
+    counts = Counter((event["teacher"], event["update"]) for event in services.events("teacher-*", "teacher_copied"))
+    assert max(counts.values(), default=0) <= 1, counts
+    return {"teacher_copies_an_update": counts.total() / services.scenario.updates}
 
 
 def costs(services: Services, loopback: int) -> dict[str, Any]:
@@ -220,6 +268,10 @@ def costs(services: Services, loopback: int) -> dict[str, Any]:
         "cpu_seconds_an_update": {role: sum(f["cpu"] for f in each) / updates for role, each in by_role.items()},
         "mib_an_update": {route: size / MIB / updates for route, size in moved.items()},
     }
+
+
+def _tokens(row: dict[str, Any]) -> int:
+    return sum(row["tokens"].values())
 
 
 def _passes(services: Services, update: int) -> int:
