@@ -1,7 +1,7 @@
 """The student and the teachers."""
 
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -18,6 +18,7 @@ from mopd.config.engines import TeacherEngine, TorchEngineConfig
 
 REFERENCE_SUFFIX = "-reference"
 SHARED_WITH_REFERENCE = {"tokenizer", "tokenizer_revision", "trust_remote_code", "engine", "replicas", "attempts"}
+SHARED_WITH_REFERENCE |= {"processor"}
 
 
 class ModelConfig(Section):
@@ -33,6 +34,11 @@ class ModelConfig(Section):
     """Whether to run the Python code that comes with the model."""
     quantize: Quantization | None = None
     """[Quantises](models.md#quantisation) the frozen base of `lora`."""
+    processor: dict[str, Any] | None = None
+    """Settings of [its processor](models.md#images)."""
+
+    def __hash__(self) -> int:
+        return hash((self.model, self.revision))  # pydantic would hash every field, and `processor` is a dict.
 
 
 class LoraConfig(Section):
@@ -93,6 +99,8 @@ class TeacherConfig(Section):
     """Whether to run the Python code that comes with the teacher's model."""
     quantize: Quantization | None = None
     """[Quantises](models.md#quantisation) the teacher."""
+    processor: dict[str, Any] | None = None
+    """As `student.processor`."""
     adapter: Text | None = None
     """The folder or Hub id of a [LoRA adapter](models.md#adapters-as-teachers) to apply to `model`."""
     adapter_revision: Text | None = None

@@ -221,6 +221,8 @@ class RunConfig(Section):
         rules.engine_can_do_it(self.rollout, self.student)
         if self.placement == "turns":
             rules.roles_can_take_turns(self.rollout, phase.teaching.active)
+        if self.training.train_tower and self.student.lora:
+            raise ValueError("training.train_tower: an adapter leaves the tower frozen; remove it, or student.lora")
         if self.training.replay_routes:
             rules.routes_are_reported(self.rollout, phase)
         rules.domains_are_complete(self.domains, phase)

@@ -119,6 +119,8 @@ class TrainingConfig(Section):
     """Whether to save memory by recomputing each layer's activations in the backward pass."""
     pack: bool = True
     """Whether to pack samples without padding, [where the architecture allows](models.md)."""
+    train_tower: bool = False
+    """Whether to train [the vision tower](models.md#images)."""
     replay_routes: bool = False
     """Whether a mixture of experts is trained with [the experts that the sampler chose](gpus.md#the-trainer) at each
     token."""

@@ -18,6 +18,7 @@ class Stream:
         self.max_length = len(request.prompt) + self.limit
         self.tokens: list[int] = []
         self.stopped = self.abandoned = False
+        self.shift = 0  # how far its images move the positions of the tokens that follow them
         # Each request has its own random numbers, so its answer does not depend on what shares its batch.
         self.random = np.random.default_rng(request.seed)
         self._tokenizer, self.stop_ids = tokenizer, tokenizer.stop_ids

@@ -82,12 +82,22 @@ class Architecture:
         has_one_config = all(getattr(layer.attention, "config", self.text) is self.text for layer in self.layers)
         return has_one_config and bool(self.module._can_set_attn_implementation())
 
+    @cached_property
+    def decoder_path(self) -> str:
+        decoder = self.module.get_decoder()
+        return next(path for path, part in self.module.named_modules() if part is decoder)
+
+    @property
+    def tower(self) -> list[nn.Parameter]:
+        """The weights outside the language model: those of any vision tower, with its projector."""
+        if not has_vision(self.module.config):
+            return []
+        language = {*self.module.get_decoder().parameters(), *self.module.get_output_embeddings().parameters()}
+        return [parameter for parameter in self.module.parameters() if parameter not in language]
+
     def freeze_tower(self) -> None:
-        """Leaves only the language model trainable, since no text reaches a vision tower."""
-        if has_vision(self.module.config):
-            self.module.requires_grad_(False)
-            self.module.get_decoder().requires_grad_(True)
-            self.module.get_output_embeddings().requires_grad_(True)
+        for parameter in self.tower:
+            parameter.requires_grad_(False)
 
     def _read(self, block: nn.Module, config: Any, declared: str | None) -> Layer:
         parts: dict[str, Any] = dict(block.named_modules())

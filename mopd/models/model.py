@@ -1,6 +1,5 @@
 """Any causal model of transformers, split into a backbone and an output head that can run on chosen positions."""
 
-import copy
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mopd import hub
 from mopd.base.arrays import Array
 from mopd.base.errors import InputError
 from mopd.base.logs import log
@@ -22,10 +22,13 @@ from mopd.models.batch import Answered, Batch, Pair
 from mopd.models.batching import micro_batches
 from mopd.models.kernels import compiled, experts, linear, norms, tiles, varlen
 from mopd.models.mixtures.routers import Routers
+from mopd.models.overriding import detached
 from mopd.models.packed import attention_check, boundaries, leaks, packing
 from mopd.models.packed.hooks import Hooks
 from mopd.models.packed.lockstep import ALONE, Lockstep
+from mopd.models.vision import Part, Vision
 from mopd.samples.prompt import Prompt
+from mopd.text.processor import Processor
 
 T = TypeVar("T")
 
@@ -61,12 +64,21 @@ def limit_memory(device: torch.device, share: float | None) -> None:
 class CausalModel:
     """Log-probabilities are over the ids that the tokenizer has, however wide the head is."""
 
-    def __init__(self, module: Any, known: Array, pack: bool = True, ranks: Lockstep = ALONE) -> None:
+    def __init__(
+        self, module: Any, known: Array, pack: bool = True, ranks: Lockstep = ALONE, processor: Processor | None = None
+    ) -> None:
+        """It needs its `processor` to be given images."""
         self.module = module.eval()  # Dropout would make the trainer disagree with the sampler.
         self.device: torch.device = module.device
         self.vocabulary = len(known)
         self._gaps = None if known.all() else torch.from_numpy(~known).to(self.device)
         self.architecture = Architecture(module)
+        self.vision = Vision(self.architecture, processor) if processor and hub.has_vision(module.config) else None
+        self.has_seen = False  # whether `check_vision` has run
+        reserved = (
+            [token for token in processor.reserved_ids if token < len(known)] if self.vision and processor else []
+        )
+        self.unsampled = torch.tensor(reserved, device=self.device) if reserved else None
         cores.adjust_between(layer.module for layer in self.architecture.layers)
         self.routers = Routers(self.architecture)
         self.switch = self.architecture.rope_switch
@@ -77,7 +89,7 @@ class CausalModel:
             torch.backends.cuda.enable_cudnn_sdp(False)
         self.suits_cpu = linear.suits(getattr(self.architecture.text, "hidden_size", 0), self.device)
         if self.suits_cpu:
-            norms.accelerate(module)
+            norms.accelerate(module.get_decoder() if hub.has_vision(module.config) else module)
         linear.accelerate(module)
         experts.accelerate(module)
         # `logits` takes [N, H] to [N, the head's width], in the type of the arithmetic.
@@ -135,6 +147,37 @@ class CausalModel:
                 compiled.NAME if compiled.proves(layers, lambda: self.states(batch), dtype, trains) else None
             )
 
+    @torch.no_grad()
+    def check_vision(self, ranks: Lockstep = ALONE) -> None:
+        """Refuses a model whose pass with images differs from that of plain transformers. Every rank must call it."""
+        assert self.vision, "the model has no tower, or was given no processor"
+        self.has_seen = True
+        if self._hooks:
+            self._hooks.switch(on=False)
+        try:
+            sequence, expected = self.vision.study()
+            whole = Pair(replace(sequence, ids=sequence.ids[:1]), np.append(sequence.ids[1:], 0))
+            dtype = fast_paths.arithmetic(self.module.dtype, self.device)
+            cause = fast_paths.disagreement([self.states(self.batch([whole]))], [expected], dtype)
+        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            cause = fast_paths.failure(error)
+        if cause := ranks.fault(cause):
+            raise InputError(
+                f"mopd cannot give images to a {self.architecture.family} model as transformers does: {cause}; "
+                "use another model, or rows of text alone"
+            )
+
+    def with_images(self, batch: Batch, parts: Sequence[Part], pack: packing.Pack | None = None) -> Batch:
+        """The batch with the images of these sequences, if they have any. `pack` is theirs, if they are one."""
+        if not any(part.sequence.images for part in parts):
+            return batch
+        if not self.has_seen:
+            self.check_vision()
+        assert self.vision
+        if pack and (ahead := self.vision.ahead(parts, batch.ids.numel())) is not None:
+            batch = replace(batch, attend=partial(pack.attend_ahead, ahead), compiles=None)
+        return self.vision.show(batch, parts)
+
     @property
     def splits(self) -> bool:
         """Whether the tokens of a pack can be split over ranks."""
@@ -155,7 +198,8 @@ class CausalModel:
         if self._hooks:
             self._hooks.switch(on=batch.attend is not None)
         inputs = {self._cache_name: cache, "use_cache": use_cache, "batch": batch if batch.attend else None}
-        inputs |= {"input_ids": batch.ids, "position_ids": batch.positions, "attention_mask": batch.mask}
+        inputs |= {"position_ids": batch.positions, "attention_mask": batch.mask}
+        inputs |= batch.inputs or {"input_ids": batch.ids}
         output = self._backbone(
             **{k: value for k, value in inputs.items() if value is not None and k not in self._lacks}
         )
@@ -196,7 +240,8 @@ class CausalModel:
             pack = longrope.pack(reads, self.switch, self.device) if self.switch else packing.Pack(reads, self.device)
             own = pack.tensor([places[start:] for places, start in zip(pack.places, starts, strict=True)])
             mix, spans = boundaries.Boundaries(pack) if self._bounds else pack.mix, [pack.places[i] for i in wholes]
-            return Batch(pack.ids, pack.positions, None, own, self.attention(pack), self._compiles, mix, spans)
+            batch = Batch(pack.ids, pack.positions, None, own, self.attention(pack), self._compiles, mix, spans)
+            return self.with_images(batch, list(map(Part, reads, pack.places)), pack)
         sequences = [read.ids for read in reads]
         # Padding goes on the right, where no earlier position can see it, so no attention mask is needed.
         ids = np.zeros((len(sequences), max(map(len, sequences))), np.int64)
@@ -209,8 +254,8 @@ class CausalModel:
             positions = torch.from_numpy(np.minimum(np.arange(ids.shape[1]), last)).to(self.device)
             mask = torch.ones_like(positions)  # Or they would pass for packed rows.
         tokens, places = (torch.from_numpy(array).to(self.device) for array in (ids, np.flatnonzero(wanted)))
-        spans = [row * ids.shape[1] + np.arange(len(reads[row])) for row in wholes]
-        return Batch(tokens, positions, mask, places, places=spans)
+        parts = [Part(read, row * ids.shape[1] + np.arange(len(read))) for row, read in enumerate(reads)]
+        return self.with_images(Batch(tokens, positions, mask, places, places=[parts[i].places for i in wholes]), parts)
 
     def logprobs(self, hidden: Tensor, temperature: float | Tensor = 1.0) -> Tensor:
         """[N, H] to float32 [N, vocabulary], through the model's own scaling and soft-capping."""
@@ -288,11 +333,7 @@ class _Head:
     """
 
     def __init__(self, module: nn.Module, path: str) -> None:
-        self._model = part = copy.copy(module)
-        for name in path.split("."):
-            part._modules = {**part._modules, name: copy.copy(part._modules[name])}
-            part = part.get_submodule(name)
-        self._stub: Any = part
+        self._model, self._stub = detached(module, path)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         self._stub.forward = lambda *args, **kwargs: _States((hidden[None],))

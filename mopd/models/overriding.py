@@ -1,5 +1,6 @@
 """Changes what a method of one module does."""
 
+import copy
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
@@ -12,6 +13,15 @@ def override(module: Any, method: str, wrap: Wrap) -> None:
     """Doing so again changes nothing. Modules share a subclass, since a method of each one's own is compiled anew."""
     if wrap not in getattr(module, "overrides", ()):
         module.__class__ = _subclass(module.__class__, method, wrap)
+
+
+def detached(module: Any, path: str) -> tuple[Any, Any]:
+    """Copies of a model and of its part at `path`, whose attributes can be changed. They share the model's weights."""
+    model = part = copy.copy(module)
+    for name in path.split("."):
+        part._modules = {**part._modules, name: copy.copy(part._modules[name])}
+        part = part.get_submodule(name)
+    return model, part
 
 
 @cache

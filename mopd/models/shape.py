@@ -30,13 +30,13 @@ class Shape:
         return sum(cache.row_bytes(tokens, value_bytes) for cache in self.caches)
 
 
-def outline(source: ModelConfig, adapter: LoraConfig | None = None) -> Any:
+def outline(source: ModelConfig, adapter: LoraConfig | None = None, trains_tower: bool = False) -> Any:
     """The model's skeleton, in which only what the trainer would train has `requires_grad`."""
     module = hub.skeleton(source, torch.float32)
     if adapter:
         with torch.device("meta"):
             lora.add_adapter(module, adapter, source)
-    else:
+    elif not trains_tower:
         Architecture(module).freeze_tower()
     return module
 

@@ -17,6 +17,7 @@ from typing import Any
 import jinja2
 from transformers.utils import chat_template_utils
 
+from mopd.data.images import IMAGES, MARK, images_of, parts_of
 from mopd.data.messages import GIVEN, OPEN_REASONING, REASONING, Chat, Messages
 from mopd.data.metering import METER, Meter, WorkError, metered
 from mopd.tasks.answers import END_THINK, THINK
@@ -112,7 +113,7 @@ class ChatTemplate:
 
     def marks(self, messages: Messages) -> list[int] | None:
         """For each token of the conversation, whether it is within `{% generation %}`. None if nothing ever is."""
-        if not _MARKS.search(self._source):
+        if not _MARKS.search(self._source) or images_of(messages):  # It would count the tokens before their expansion.
             return None
         found = self._apply(messages, tokenize=True, return_dict=True, return_assistant_tokens_mask=True)
         return list(found["assistant_masks"]) if any(found["assistant_masks"]) else None
@@ -138,8 +139,7 @@ class ChatTemplate:
     def _apply(self, messages: Messages, **options: Any) -> Any:
         tools = {"tools": tools} if (tools := getattr(messages, "tools", None)) else {}
         given = [{key: value for key, value in m.items() if key not in (GIVEN, "weight")} for m in messages]
-        if self._wants_parts:
-            given = [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in given]
+        given = [_in_parts(m) if self._wants_parts or IMAGES in m else m for m in given]
         options = {**self._arguments, "add_generation_prompt": False, **tools, **options}
         try:
             try:
@@ -246,6 +246,11 @@ class ChatTemplate:
             cursor = said
 
 
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    parts = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts_of(message)]
+    return {key: value for key, value in message.items() if key != IMAGES} | {"content": parts}
+
+
 def _shared_opening(opening: str, text: str) -> int:
     """The length of the generation prompt that a past reply also has. It may lack the end, such as `<think>`."""
     if text.startswith(opening):
@@ -274,6 +279,10 @@ def _marked(messages: Messages, inside: bool = False) -> Chat:
                 names = (_insert(call["function"]["name"], None, f"{index}t{n}") for n, call in enumerate(calls))
                 functions = ({**call["function"], "name": name} for call, name in zip(calls, names, strict=True))
                 changes["tool_calls"] = [{**c, "function": f} for c, f in zip(calls, functions, strict=True)]
+        elif IMAGES in message:  # After an image, the marker would be a further part.
+            while content[: places["c"]].endswith(MARK):
+                places["c"] = len(content[: places["c"] - len(MARK)].rstrip())
+            places = places if places["c"] else {}
         elif not content.strip():
             places = {}
         elif inside:

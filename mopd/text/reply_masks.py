@@ -1,12 +1,14 @@
 """A conversation's tokens under a chat template, and which of them the assistant says."""
 
+import copy
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from mopd.base.arrays import Array
+from mopd.data.images import Image, images_of
 from mopd.data.messages import GIVEN, Messages
 from mopd.text.chat_template import BREAK, STAND_IN, ChatTemplate
 
@@ -21,15 +23,20 @@ class ReplyMasks:
         template: ChatTemplate,
         stop_ids: Collection[int],
         encode: Callable[[str], list[int]],
-        encode_with_places: Callable[[str], Placed],
+        encode_with_places: Callable[[str, Sequence[Image]], Placed],
     ) -> None:
         self._inner, self._template, self._stop_ids, self._encode = tokenizer, template, stop_ids, encode
         self._encode_with_places, self._special = encode_with_places, set(tokenizer.added_tokens_decoder)
 
+    def under(self, template: ChatTemplate) -> "ReplyMasks":
+        other = copy.copy(self)
+        other._template = template
+        return other
+
     def encode(self, messages: Messages) -> tuple[list[int], Array]:
         """Tokenises the whole text at once. Tokenising it in pieces would give different tokens than serving does."""
         rendering = self._template.conversation(messages)
-        ids, token_at = self._encode_with_places(rendering.text)
+        ids, token_at = self._encode_with_places(rendering.text, images_of(messages))
         marks = self._template.marks(messages) if rendering.is_plain and BREAK not in rendering.text else None
         mask, replies, end = np.zeros(len(ids) + 1, bool), rendering.replies, 0
         for reply, following in zip(replies, [*replies[1:], None], strict=True):

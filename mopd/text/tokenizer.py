@@ -1,5 +1,6 @@
 """A model's tokens: which ids it has, where it stops, and how rows become ids."""
 
+import copy
 import os
 import re
 from bisect import bisect_right
@@ -14,12 +15,14 @@ from mopd.base import limits
 from mopd.base.arrays import Array
 from mopd.base.errors import InputError
 from mopd.config import ModelConfig, SamplingConfig, TeacherConfig
+from mopd.data.images import IMAGES, MARK, Image, images_of
 from mopd.data.messages import GIVEN, Chat, Messages
 from mopd.data.row import as_messages
-from mopd.hub import load_generation_config, load_model_config, reading
+from mopd.hub import has_vision, load_generation_config, load_model_config, reading
 from mopd.tasks.answers import THINK
 from mopd.text.chat_template import BREAK, MARKER_START, STAND_IN, ChatTemplate
 from mopd.text.frame import Frame
+from mopd.text.processor import Processor
 from mopd.text.reply_masks import Placed, ReplyMasks
 from mopd.text.seams import decode_onward, encode_onward
 from mopd.text.tokenizer_files import read_vocabulary
@@ -53,7 +56,10 @@ class Tokenizer:
         self.template = ChatTemplate(self.inner, self.name, sampling.chat_template_args)
         self.template_args = sampling.chat_template_args
         self.response_template: dict[str, Any] | None = getattr(self.inner, "response_template", None)
-        self.sees_images = False
+        self.sees_images, self.processor = has_vision(model), Processor(source, model)
+        self._is_borrowed = bool(source.tokenizer)
+        # The ids that stand for an image. A model never samples them, although they keep their probabilities.
+        self.unsampled = sorted(self.processor.reserved_ids & self.tokens.keys()) if self.sees_images else []
         self.set_stops(sampling)
 
     def set_stops(self, sampling: SamplingConfig) -> None:
@@ -94,21 +100,58 @@ class Tokenizer:
     def encode_prompt(self, prompt: str | Messages) -> Array:
         messages = self._results_as_text(as_messages(prompt))
         self._check_messages(messages)
-        text = self.template.prompt(messages) if self._is_templated(messages) else self._join(messages)
-        ids = np.array(self._encode(text, first=True), np.int32)
+        if images := images_of(messages):
+            ids = np.array(self._encode_with_places(self._template_for(messages).prompt(messages), images)[0], np.int32)
+        else:
+            text = self.template.prompt(messages) if self._is_templated(messages) else self._join(messages)
+            ids = np.array(self._encode(text, first=True), np.int32)
         if not ids.size:
             raise ValueError("the prompt has no tokens")
         self.check_ids(ids)
+        self.check_images(ids, images)
         return ids
 
     def encode_conversation(self, messages: Messages) -> tuple[Array, Array]:
         """Token ids, and a mask that is true on what the assistant says, its end-of-turn token included."""
         messages = self._results_as_text(_through_last_reply(messages))
         self._check_messages(messages)
-        ids, mask = self._masks.encode(messages) if self._is_templated(messages) else self._encode_text(messages)
+        if images := images_of(messages):
+            ids, mask = self._masks.under(self._template_for(messages)).encode(messages)
+        else:
+            ids, mask = self._masks.encode(messages) if self._is_templated(messages) else self._encode_text(messages)
         length = len(mask) - int(mask[::-1].argmax())
         self.check_ids(kept := np.array(ids[:length], np.int32))
+        self.check_images(kept, images)
         return kept, mask[:length]
+
+    def check_images(self, ids: Array, images: Sequence[Image]) -> None:
+        """Raises ValueError unless the ids have the tokens of these images, as this model's processor writes them."""
+        if images:
+            self._require_tower()
+            self.processor.check(ids, images)
+        elif self.unsampled and self.processor.token_id in ids:
+            spelt = self.inner.decode([self.processor.token_id])
+            raise ValueError(f"the text has `{spelt}`, which stands for an image, and there is none; add or remove it")
+
+    def _require_tower(self) -> None:
+        if not self.sees_images:
+            raise ValueError(f"it has images, and {self.processor.name} reads only text; use a model that sees images")
+
+    def _template_for(self, messages: Messages) -> ChatTemplate:
+        if not images_of(messages):
+            return self.template
+        self._require_tower()
+        if getattr(messages, "untemplated", False) or not self._image_template:
+            raise ValueError(f"images need a chat template of {self.name}, which says where they go")
+        return self._image_template
+
+    @cached_property
+    def _image_template(self) -> ChatTemplate | None:
+        """The processor's, which some models keep apart from their tokenizer's."""
+        inner = copy.copy(self.inner)
+        if not self._is_borrowed:
+            inner.chat_template = self.processor.inner.chat_template or inner.chat_template
+        return ChatTemplate(inner, self.name, self.template_args) if inner.chat_template else None
 
     def _check_messages(self, messages: Messages) -> None:
         _check_length(sum(len(message["content"]) for message in messages))  # before a template works on them
@@ -118,7 +161,8 @@ class Tokenizer:
         """Returns warnings about messages that the model can read, but probably not as the user intended."""
         if not self._is_templated(messages):
             return []
-        return list(self.template.losses(_through_last_reply(messages) if has_reply else messages, has_reply))
+        read = _through_last_reply(messages) if has_reply else messages
+        return list(self._template_for(messages).losses(read, has_reply))
 
     def _encode_text(self, messages: Messages) -> tuple[list[int], Array]:
         reply, given = messages[-1]["content"], messages[-1].get(GIVEN, 0)
@@ -187,8 +231,12 @@ class Tokenizer:
         def divided(value: Any) -> Any:
             return self._control_starts.sub(rf"\g<0>{BREAK}", value) if isinstance(value, str) else value
 
-        parts = ({k: v if k == "role" or m["role"] != "tool" else divided(v) for k, v in m.items()} for m in messages)
-        return Chat.like(messages, parts)
+        def as_text(message: dict[str, Any]) -> dict[str, Any]:
+            texts = message["content"].split(MARK) if IMAGES in message else [message["content"]]
+            fields = {key: value if key in ("role", "content") else divided(value) for key, value in message.items()}
+            return fields | {"content": MARK.join(map(divided, texts))}
+
+        return Chat.like(messages, (as_text(m) if m["role"] == "tool" else m for m in messages))
 
     @cached_property
     def _control_starts(self) -> re.Pattern[str]:
@@ -235,7 +283,7 @@ class Tokenizer:
         return pieces
 
     def _is_templated(self, messages: Messages) -> bool:
-        return bool(self.chat_template) and not getattr(messages, "untemplated", False)
+        return bool(self.chat_template or images_of(messages)) and not getattr(messages, "untemplated", False)
 
     def _join(self, messages: Messages) -> str:
         """With no template: any system message, an empty line, the prompt, and any opening words of the reply."""
@@ -271,7 +319,14 @@ class Tokenizer:
         added = self.inner("a", return_special_tokens_mask=True)["special_tokens_mask"]
         return len(list(takewhile(bool, reversed(added)))) if not all(added) else 0
 
-    def _encode_with_places(self, text: str) -> Placed:
+    def _encode_with_places(self, text: str, images: Sequence[Image] = ()) -> Placed:
+        if images:
+            text, moved = self.processor.expand(text, images)
+            ids, token_at = self._encode_with_places(text)
+            # Unlike a tokenizer, a processor adds the beginning-of-text token if its template has not.
+            bos = self.inner.bos_token_id
+            start = [bos] if self.inner.encode("a")[0] == bos != ids[0] else []
+            return start + ids, lambda place: len(start) + token_at(moved(place))
         if not self.inner.is_fast or BREAK in text:
             ids = self._encode(text)
             return ids, lambda place: len(os.path.commonprefix([ids, self._encode(text[:place])]))  # noqa: RUF071

@@ -1,7 +1,7 @@
 """Decoding for any model, with the KV cache of transformers: requests join as they come and leave as they finish."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -12,11 +12,12 @@ from torch.nn.functional import pad
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from mopd.engines.stream import Stream
-from mopd.engines.torch.drawing import draw
+from mopd.engines.torch.drawing import begin, draw
 from mopd.engines.torch.routes import note_pass
 from mopd.models.batch import Batch
 from mopd.models.batching import micro_batches
 from mopd.models.model import CausalModel
+from mopd.models.vision import Part
 from mopd.samples.prompt import Prompt
 
 
@@ -97,11 +98,12 @@ class Decoder:
         width = max(map(len, row_of))
         ids = self._tensor([[0] * (width - len(history)) + history.ids.tolist() for history in row_of])
         mask = torch.arange(width, device=ids.device) >= self._tensor([[width - len(history)] for history in row_of])
-        hidden, cache = self._forward(ids, mask, None)
+        parts = [Part(history, (row + 1) * width + np.arange(-len(history), 0)) for history, row in row_of.items()]
+        hidden, cache = self._forward(self._model.with_images(self._batch(ids, mask), parts), None)
         spans = ((0, (row + 1) * width + np.arange(-s.length, 0)) for s, row in zip(streams, rows, strict=True))
         note_pass(self._model.routers, streams, spans)
         cohort = Cohort(streams, cache, mask)
-        draw(self._model, streams, hidden[rows], self.version)
+        begin(self._model, streams, hidden[rows], self.version)
         self._cohorts += self._without_finished(cohort, rows)
 
     def step(self) -> None:
@@ -118,16 +120,21 @@ class Decoder:
                 continue
             cohort.mask = pad(cohort.mask, (0, 1), value=True)
             ids = self._tensor([[stream.tokens[-1]] for stream in cohort.streams])
-            hidden, cohort.cache = self._forward(ids, cohort.mask, cohort.cache)
+            batch = self._batch(ids, cohort.mask)
+            if any(stream.shift for stream in cohort.streams):
+                batch = replace(batch, positions=self._tensor([[s.length - 1 + s.shift] for s in cohort.streams]))
+            hidden, cohort.cache = self._forward(batch, cohort.cache)
             spans = ((stream.length - 1, np.array([row])) for row, stream in enumerate(cohort.streams))
             note_pass(self._model.routers, cohort.streams, spans)
             draw(self._model, cohort.streams, hidden, self.version)
             self._cohorts += self._without_finished(cohort, range(len(cohort.streams)))
 
-    def _forward(self, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        batch = Batch(ids)
-        if self._model.takes_left_padding:
-            batch = Batch(ids, (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :], mask.long())
+    def _batch(self, ids: Tensor, mask: Tensor) -> Batch:
+        if not self._model.takes_left_padding:
+            return Batch(ids)
+        return Batch(ids, (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :], mask.long())
+
+    def _forward(self, batch: Batch, cache: Any) -> tuple[Tensor, Any]:
         hidden, cache = self._model.forward(batch, cache, self._caches)
         return hidden[:, -1], cache if self._caches else None
 
@@ -135,7 +142,7 @@ class Decoder:
     def _makes_cache(self) -> bool:
         """A model may keep its state in a form of its own, as RWKV does."""
         ids = self._tensor([[1, 0, 1]])
-        return self._forward(ids, ids >= 0, None)[1] is not None
+        return self._forward(self._batch(ids, ids >= 0), None)[1] is not None
 
     def _without_finished(self, cohort: Cohort, rows: Sequence[int]) -> list[Cohort]:
         """`rows` gives each stream's row in the cache."""

@@ -40,6 +40,14 @@ def draw(model: CausalModel, streams: list[Stream], hidden: Tensor, version: int
     append(streams, picked[None].cpu().numpy(), version)
 
 
+def begin(model: CausalModel, streams: list[Stream], hidden: Tensor, version: int) -> None:
+    """As `draw`, after a pass that has read the streams' prompts."""
+    if model.vision:
+        for stream in streams:
+            stream.shift = model.vision.shift(stream.request.prompt)
+    draw(model, streams, hidden, version)
+
+
 def settings(streams: Sequence[Stream], steps: int) -> Array:
     """[steps, streams, 4]: the temperature, top K, top P, and a random number from the stream's own generator."""
     values = np.empty((steps, len(streams), 4))
@@ -60,11 +68,12 @@ def pick(model: CausalModel, hidden: Tensor, settings: Tensor, method: Method) -
         temperature, top_k, top_p, uniform = settings[chunk].split(1, dim=1)
         logprobs = model.logprobs(hidden[chunk], temperature.where(temperature > 0, 1).float() if method.scales else 1)
         top = ranking.top(logprobs, method.candidates)
-        tokens = top[:, :1]
+        tokens, allowed = top[:, :1], logprobs
+        if model.unsampled is not None:
+            allowed = logprobs.index_fill(1, model.unsampled, -torch.inf).log_softmax(-1)
+            tokens = ranking.top(allowed, 1)
         if method.samples:
-            weights = (
-                _narrowed(logprobs.exp(), top_k, top_p, method.narrows_to) if method.narrows_to else logprobs.exp()
-            )
+            weights = _narrowed(allowed.exp(), top_k, top_p, method.narrows_to) if method.narrows_to else allowed.exp()
             tokens = torch.where(temperature == 0, tokens, ranking.drawn(weights, uniform))
         ids = torch.cat([tokens, top], 1)
         picked.append(torch.stack([ids.float(), stops.gather(logprobs, ids, method.stop_action)], 1))

@@ -7,12 +7,14 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from mopd.base.errors import InputError
 from mopd.base.system import release_memory, reusing_memory
@@ -92,7 +94,7 @@ class TorchEngine:
         # Select it now: doing so later would change its weights' flags and force a recompile.
         if served.adapters and not alone:
             module.set_adapter(_peft_name(next(iter(served.adapters))))
-        model = CausalModel(module.to(device), served.tokenizer.known)
+        model = CausalModel(module.to(device), served.tokenizer.known, processor=served.tokenizer.processor)
         # The general decoder of a model that is not packed takes paths that the checks of these two do not.
         if served.frozen and model.packs and dtype == torch.float32 and not served.adapters:
             model.narrow()
@@ -109,6 +111,7 @@ class TorchEngine:
 
     async def generate(self, request: Request) -> Generation:
         check_request(request, self._tokenizer, self.context)
+        await self._check_images(request.prompt)
         stream = Stream(request, self._tokenizer, self.context)
         try:
             return await self._submit(self._waiting, stream)
@@ -117,7 +120,15 @@ class TorchEngine:
 
     async def score(self, query: Query) -> Scores:
         check_query(query, self._tokenizer, self.context)
+        await self._check_images(query.prompt, query.response)
         return await self._submit(self._queries, query)
+
+    async def _check_images(self, prompt: Prompt, response: ArrayLike = ()) -> None:
+        """It decodes them, so that a broken one fails its call and not the engine."""
+        for image in prompt.images:
+            await asyncio.to_thread(image.picture)
+        if prompt.images:
+            await asyncio.to_thread(self._tokenizer.check_images, prompt.followed_by(response).ids, prompt.images)
 
     async def load(self, folder: Version, version: int, drain: bool = False) -> None:
         await self._submit(self._loads, folder, version, drain)
@@ -181,7 +192,8 @@ class TorchEngine:
     def _load(self, version: Version) -> None:
         self._has_loaded = True
         if not self._rows:
-            return load_weights(self._parameters, version)
+            with self.model.vision.loading() if self.model.vision else nullcontext():
+                return load_weights(self._parameters, version)
         if isinstance(version, Path):
             version = {name: file.get_tensor(name) for name, file in open_weights(version).items()}
         self._rows.take(tensors := dict(version))
@@ -206,6 +218,8 @@ class TorchEngine:
         return admitted
 
     async def _prefill(self, streams: list[Stream]) -> None:
+        if not self.model.has_seen and any(stream.request.prompt.images for stream in streams):
+            await self._compute(self.model.check_vision)  # The plan depends on what it learns.
         for part in self._decoder.plan(streams, self._pass_tokens):
             self.select(part[0].request.adapter)
             await self._compute(self._decoder.prefill, part)
@@ -285,6 +299,8 @@ class TorchEngine:
         if adapter != self._adapter:
             self.model.module.set_adapter(_peft_name(adapter))
             self._adapter = adapter
+            if self.model.vision:
+                self.model.vision.adapter = adapter
 
 
 def _prepack(model: CausalModel, dtype: torch.dtype) -> None:

@@ -1,6 +1,7 @@
 """Decoding for models that can be packed: prefill reads a shared prefix once, and a step copies no cache."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -22,11 +23,12 @@ from mopd.models.kernels import compiled
 from mopd.models.model import CausalModel
 from mopd.models.packed.attention import Options
 from mopd.models.packed.packing import Pack, packs
+from mopd.models.vision import Part
 
 # A long prompt is read in chunks of the engine's `batch_tokens`, or of this many tokens if that is more.
 LEAST_CHUNK = 2048
 # The columns of a step's inputs. `drawing.settings` fill the rest.
-ID, POSITION, LIVE, SETTINGS = range(4)
+ID, POSITION, SHIFT, LIVE, SETTINGS = range(5)
 
 
 class PackedDecoder:
@@ -61,7 +63,7 @@ class PackedDecoder:
         for stream in streams:
             unread = range(len(self._resuming[stream].tokens) if stream in self._resuming else 0, stream.length)
             if unread.start or len(unread) > step:
-                self._chunks[stream] = [unread[start : start + step] for start in range(0, len(unread), step)]
+                self._chunks[stream] = self._cut(stream, unread, step)
         fresh = packs(
             (stream for stream in streams if stream not in self._chunks), lambda stream: stream.history, budget
         )
@@ -69,21 +71,30 @@ class PackedDecoder:
         long = [[stream] for stream, chunks in self._chunks.items() if len(chunks) > 1 for _ in chunks]
         return fresh + micro_batches(short, lambda stream: len(self._chunks[stream][0]), budget) + long
 
+    def _cut(self, stream: Stream, unread: range, step: int) -> list[range]:
+        """A chunk goes on to the last token that any of its own attends to."""
+        edges = np.array([*unread[step::step], unread.stop])
+        if self._model.vision:
+            edges = np.unique(edges + self._model.vision.later(stream.history)[edges - 1])
+        return [range(start, end) for start, end in pairwise([unread.start, *edges.tolist()])]
+
     def prefill(self, streams: list[Stream]) -> None:
         if self._chunks.get(streams[0]):
             return self._read_on(streams)
-        pack = Pack([stream.history for stream in streams], self._model.device)
+        pack = Pack(histories := [stream.history for stream in streams], self._model.device)
         spans = [Span(row, 0, places) for row, places in enumerate(pack.places, len(self._streams))]
         self._streams += streams
         self._cache.reserve(self._streams)
-        reading, within_pack = Reading(self._cache, spans, self._model.device), self._model.attention(pack)
+        reading, lasts = Reading(self._cache, spans, self._model.device), pack.tensor([p[-1:] for p in pack.places])
+        batch = Batch(pack.ids, pack.positions, wanted=lasts, attend=self._model.attention(pack), mix=reading.mix)
+        batch = self._model.with_images(batch, list(map(Part, histories, pack.places)), pack)
+        within_pack: Any = batch.attend
 
         def attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
             reading.store(layer, key, value, options)
             return within_pack(layer, query, key, value, options)
 
-        lasts = pack.tensor([places[-1:] for places in pack.places])
-        hidden = self._model.states(Batch(pack.ids, pack.positions, wanted=lasts, attend=attend, mix=reading.mix))
+        hidden = self._model.states(replace(batch, attend=attend))
         routes.note_pass(self._model.routers, streams, ((span.start, span.places) for span in spans))
         self._draw(streams, hidden)
 
@@ -99,8 +110,11 @@ class PackedDecoder:
             spans.append(Span(row, chunk.start, np.arange(count, count := count + len(chunk))))
             ids.append(np.stack([stream.history.ids[chunk.start : chunk.stop], np.array(chunk)]))
         tokens, positions = torch.from_numpy(np.concatenate(ids, 1)).to(self._model.device, torch.long)[:, None]
-        reading = Reading(self._cache, spans, self._model.device)
-        hidden, _ = self._model.forward(Batch(tokens, positions, attend=reading.attend, mix=reading.mix))
+        parts = [Part(stream.history, span.places, span.start) for stream, span in zip(streams, spans, strict=True)]
+        ahead = self._model.vision.ahead(parts, count) if self._model.vision else None
+        reading = Reading(self._cache, spans, self._model.device, ahead)
+        batch = Batch(tokens, positions, attend=reading.attend, mix=reading.mix)
+        hidden, _ = self._model.forward(self._model.with_images(batch, parts))
         routes.note_pass(self._model.routers, streams, ((span.start, span.places) for span in spans))
         if not self._chunks[streams[0]]:
             self._draw(streams, hidden[0, [int(span.places[-1]) for span in spans]])
@@ -122,7 +136,7 @@ class PackedDecoder:
         # The inputs of each step, and of an idle one in which no row is live. An unused row is greedy, at position 0.
         settings = drawing.settings(streams, steps)
         host = np.zeros((steps + 1, rows, SETTINGS + settings.shape[2]))
-        host[:, : len(streams), :LIVE] = [(stream.tokens[-1], stream.length - 1) for stream in streams]
+        host[:, : len(streams), :LIVE] = [(stream.tokens[-1], stream.length - 1, stream.shift) for stream in streams]
         host[:-1, : len(streams), LIVE] = np.arange(steps)[:, None] < left
         host[:-1, : len(streams), SETTINGS:] = settings
         *inputs, idle = torch.from_numpy(host).to(device, non_blocking=True)
@@ -150,11 +164,12 @@ class PackedDecoder:
         step = (LookupStep if isinstance(self._cache, LookupCache) else Step)(rows, positions, places, live)
         held = self._cache.for_step(len(values))
         attend, mix = compiled.ByLayer(step.attend, held), compiled.ByLayer(step.mix, held)
-        hidden, _ = self._model.forward(Batch(ids, positions, attend=attend, mix=mix, compiles=self._compiles))
+        rotary = positions + values[:, SHIFT, None].long() if self._model.vision else positions
+        hidden, _ = self._model.forward(Batch(ids, rotary, attend=attend, mix=mix, compiles=self._compiles))
         return routes.beside(self._model.routers, drawing.pick(self._model, hidden[:, 0], values[:, SETTINGS:], method))
 
     def _draw(self, streams: list[Stream], hidden: Tensor) -> None:
-        drawing.draw(self._model, streams, hidden, self.version)
+        drawing.begin(self._model, streams, hidden, self.version)
         self._close_gaps()
 
     def _close_gaps(self) -> None:

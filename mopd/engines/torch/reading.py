@@ -38,8 +38,9 @@ class _Rows(NamedTuple):
 class Reading:
     """Either all the spans start their rows, and may share tokens, or they lie end to end and go on from the cache."""
 
-    def __init__(self, cache: Cache, spans: Sequence[Span], device: torch.device) -> None:
-        self._cache, self._spans, self._device = cache, spans, device
+    def __init__(self, cache: Cache, spans: Sequence[Span], device: torch.device, ahead: Tensor | None = None) -> None:
+        """`ahead` [N] is how many later tokens of its span each token attends to."""
+        self._cache, self._spans, self._device, self._ahead = cache, spans, device, ahead
         self._count = max(int(span.places[-1]) for span in spans) + 1
         self._targets: dict[int | None, list[Tensor]] = {}
         self._batches: dict[bool, tuple[list[_Rows], Tensor]] = {}
@@ -73,8 +74,10 @@ class Reading:
             joined = [torch.cat([held[n][row : row + 1, :, : len(old)], added[n][:, :, own]], 2) for n in added]
             keys, values = joined if VALUES in added else latents.expand(layer, *joined)
             block = max(1, BLOCK_SCORES // (copies * len(positions)))
-            for queries, at in zip(query[:, :, own].split(block, 2), new.split(block), strict=True):
-                outputs.append(attention.masked(queries, keys, values, options.sees(at[:, None], positions), options))
+            for rows in (slice(first, first + block) for first in range(0, len(new), block)):
+                ahead = None if self._ahead is None else self._ahead[own][rows, None]
+                seen = options.sees(new[rows, None], positions, ahead)
+                outputs.append(attention.masked(query[:, :, own][:, :, rows], keys, values, seen, options))
         self.store(layer, key, value, options)
         return torch.cat(outputs, 1)
 

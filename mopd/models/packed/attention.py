@@ -24,9 +24,9 @@ class Options:
     softcap: float | None = None  # scores are squashed to within this, by tanh
     sinks: Tensor | None = None  # [heads], the score of one more key, which has no value
 
-    def sees(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """Whether a query attends to a key, from their positions, which are broadcast."""
-        seen = keys <= queries
+    def sees(self, queries: Tensor, keys: Tensor, ahead: Tensor | None = None) -> Tensor:
+        """Whether a query attends to a key, from their positions and how far `ahead` it sees. They are broadcast."""
+        seen = keys <= (queries if ahead is None else queries + ahead)
         if self.window:
             seen = seen & (keys > queries - self.window)
         if self.chunk:

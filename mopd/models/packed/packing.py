@@ -114,6 +114,19 @@ class Pack:
 
         return self.by_rows(causal, *(part.transpose(1, 2) for part in (query, key, value)))
 
+    def attend_ahead(
+        self, ahead: Tensor, layer: Any, query: Tensor, key: Tensor, value: Tensor, options: attention.Options
+    ) -> Tensor:
+        """As `attend`, where each token also sees as many later ones as `ahead` [N] says."""
+
+        def masked(further: Tensor, *rows: Tensor) -> Tensor:
+            query, key, value = (part.transpose(1, 2) for part in rows)
+            positions = torch.arange(further.shape[1], device=self.device)
+            seen = options.sees(positions[:, None], positions, further[:, None, :, None])
+            return attention.masked(query, key, value, seen, options)
+
+        return self.by_rows(masked, ahead[None], *(part.transpose(1, 2) for part in (query, key, value)))
+
     def mix(self, mixer: Any, forward: Callable[..., Tensor], states: Tensor) -> Tensor:
         """[1, N, H] through a mixer, which sees each sequence alone."""
         return self.by_rows(forward, states)

@@ -14,18 +14,16 @@ from transformers.dynamic_module_utils import get_relative_imports
 
 from mopd import hub
 from mopd.config import ModelConfig
+from mopd.text.processor import Processor
 from mopd.text.tokenizer import Tokenizer
 
 CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG = "config.json", "generation_config.json", "tokenizer_config.json"
 # A tokenizer's class may name further files. Those of earlier classes are here, since today's may not know them.
 TOKENIZER_FILES = {TOKENIZER_CONFIG, "tokenizer.json", "special_tokens_map.json", "added_tokens.json"}
 TOKENIZER_FILES |= {"chat_template.jinja", "vocab.json", "merges.txt", "tokenizer.model", "tekken.json"}
-PROCESSOR_FILES = (
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "processor_config.json",
-    "chat_template.json",
-)
+PROCESSOR_CONFIG, IMAGE_CONFIG = "processor_config.json", "preprocessor_config.json"
+PROCESSOR_TEMPLATE = "chat_template.json"
+PROCESSOR_FILES = (IMAGE_CONFIG, "video_preprocessor_config.json", PROCESSOR_CONFIG, PROCESSOR_TEMPLATE)
 
 
 def copy_model_files(source: ModelConfig, tokenizer: Tokenizer, folder: Path) -> None:
@@ -35,6 +33,9 @@ def copy_model_files(source: ModelConfig, tokenizer: Tokenizer, folder: Path) ->
     _copy_code(source.model, source.revision, folder, CONFIG)
     if hub.has_vision(hub.load_model_config(source)):
         _copy(source.model, source.revision, folder, *PROCESSOR_FILES)
+        _store_settings(tokenizer.processor, folder)
+    if source.tokenizer and (folder / PROCESSOR_TEMPLATE).exists():  # The processor would prefer the model's own.
+        _write(folder / PROCESSOR_TEMPLATE, {"chat_template": tokenizer.inner.chat_template})
     origin = (source.tokenizer, source.tokenizer_revision) if source.tokenizer else (source.model, source.revision)
     templates = tokenizer.inner.chat_template if isinstance(tokenizer.inner.chat_template, dict) else ()
     further = [f"additional_chat_templates/{name}.jinja" for name in templates]
@@ -63,6 +64,19 @@ def set_stop_ids(folder: Path, stop_ids: frozenset[int], model_config: Any) -> N
     ends = (settings := _read(file)).get("eos_token_id")
     if stop_ids != set(ends if isinstance(ends, list) else [ends]):
         _write(file, settings | {"eos_token_id": sorted(stop_ids) or None})
+
+
+def _store_settings(processor: Processor, folder: Path) -> None:
+    """Makes the processor's files give the pixels and ids that the model was trained on."""
+    if not processor.settings:
+        return
+    own, of_images = _read(folder / PROCESSOR_CONFIG), processor.image_settings
+    own |= {key: value for key, value in processor.settings.items() if key not in of_images}
+    if "image_processor" in own:  # as transformers 5 saves it
+        own["image_processor"] |= of_images
+    _write(folder / PROCESSOR_CONFIG, own)
+    if (folder / IMAGE_CONFIG).exists():
+        _write(folder / IMAGE_CONFIG, _read(folder / IMAGE_CONFIG) | of_images)
 
 
 def _copy(name: str, revision: str | None, folder: Path, *files: str) -> None:

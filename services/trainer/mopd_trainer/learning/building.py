@@ -25,6 +25,7 @@ def build_learner(config: ResolvedConfig, ranks: Ranks, stop: threading.Event) -
         Mesh(ranks, training),
         config.seed,
         ReachRule(RunFolder(config.output), tokenizer, engine, sft_domains, config.divisions).choose,
+        config.has_images,
     )
     phases = [config.warmup_phase, config.phase] if training.teacher_warmup else [config.phase]
     shares = {name: domain.share for name, domain in config.domains.items()}

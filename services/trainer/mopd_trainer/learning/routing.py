@@ -43,7 +43,8 @@ def for_a_pass(outline: Outline) -> Sample:
     rows = sample.routes.reshape(len(sample.routes), -1)
     factors = np.random.default_rng(0).integers(2**63, size=rows.shape[1])
     marks = np.append(np.einsum("tk,k->t", rows, factors), 0)  # The last token is never read.
-    return replace(sample, prompt=RoutedPrompt(sample.prompt.ids, sample.prompt.key + b"routes", marks=marks))
+    prompt = sample.prompt
+    return replace(sample, prompt=RoutedPrompt(prompt.ids, prompt.key + b"routes", prompt.images, marks=marks))
 
 
 class Routing:

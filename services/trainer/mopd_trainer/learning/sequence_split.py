@@ -28,9 +28,10 @@ class SequenceSplit:
     def states(self, model: CausalModel, batch: Batch) -> Tensor:
         """As `CausalModel.states`, for a pack. Each rank gets all of them, and their gradients are summed."""
         assert batch.positions is not None and batch.wanted is not None
-        ids, positions = (self.part(row[0])[None] for row in (batch.ids, batch.positions))
-        whole = _Whole(self, batch)
-        hidden, _ = model.forward(replace(batch, ids=ids, positions=positions, attend=whole.attend, mix=whole))
+        ids, positions = (self.part(row.movedim(-1, 0)).movedim(0, -1) for row in (batch.ids, batch.positions))
+        whole, inputs = _Whole(self, batch), {name: self.part(rows[0])[None] for name, rows in batch.inputs.items()}
+        own = replace(batch, ids=ids, positions=positions, inputs=inputs, attend=whole.attend, mix=whole)
+        hidden, _ = model.forward(own)
         return self._trade(hidden.expand(self.size, -1, -1)).flatten(0, 1).index_select(0, batch.wanted)
 
     def part(self, rows: Tensor) -> Tensor:

@@ -39,14 +39,16 @@ def shard(
     mesh: Mesh,
     compute: torch.dtype,
     experts: Sequence[nn.Module] = (),
+    layered: nn.Module | None = None,
 ) -> None:
     """Shards a skeleton, and fills it one tensor at a time from `values_of`, which only rank 0 has.
 
     transformers can shard a model as it reads it, but an adapter or a value head that is added afterwards stays outside
-    FSDP, and the head cannot run apart from the backbone.
+    FSDP, and the head cannot run apart from the backbone. If only the layers of `layered` are gathered one at a time,
+    the rest is whole throughout a pass, and each rank may run it as often as it needs.
     """
     policy = partial(MixedPrecisionPolicy, param_dtype=compute, reduce_dtype=torch.float32)
-    for part in [*experts, *blocks(root.module), root]:
+    for part in [*experts, *blocks(layered or root.module), root]:
         if part in experts:  # These are already divided among ranks. Their routers' weights may be in fp32.
             grid, uncast = mesh.expert_weights, policy(cast_forward_inputs=False)
             unit = fully_shard(part, mesh=grid, mp_policy=uncast, shard_placement_fn=partial(_evenly, grid))

@@ -55,11 +55,15 @@ class Student:
         mesh: Mesh,
         seed: int,
         choose_reach: Callable[[Tensor | None], lora.Reach],
+        has_images: bool,
     ) -> None:
         """`choose_reach` is given the output head's weight, if the model is to have an adapter."""
         self._source, self._engine, self._needs, self._seed = source, rollout.engine, needs, seed
         self.tokenizer, self.mesh, self._choose_reach = tokenizer, mesh, choose_reach
         self._ranks = ranks = mesh.ranks
+        self._trains_tower = training.train_tower
+        if training.train_tower and not has_images:
+            raise InputError("training.train_tower: no row has an image, so nothing would reach a tower; remove it")
         self.compute = _as_led(ranks, lambda: adopt_dtype(training.dtype, ranks.device, source))
         self._published = _as_led(ranks, lambda: pick_dtype(rollout.engine.dtype, ranks.device, source))
         # Whether a snapshot is the weights themselves, and must be written before they change.
@@ -88,12 +92,19 @@ class Student:
             # Which layouts loading changed, so that what is published has the checkpoint's own.
             self.module._weight_conversions = getattr(begun, "_weight_conversions", None)
             experts = divide_experts(self.module, mesh.experts) if mesh.experts else []
-            sharding.shard(self._root, values, mesh, self.compute, experts)
+            # The ranks have different numbers of images, so they cannot gather a tower's layers together.
+            layered = self.module.get_decoder() if has_images else None
+            sharding.shard(self._root, values, mesh, self.compute, experts, layered)
             del stored, values, begun
             release_memory()
         together = Lockstep(ranks.gather)
         with torch.no_grad():
-            self.model = self.run(lambda: CausalModel(self.module, self.tokenizer.known, training.pack, together))
+            make = partial(CausalModel, self.module, tokenizer.known, training.pack, together, tokenizer.processor)
+            self.model = self.run(make)
+        if has_images and self.model.vision:
+            self.model.vision.keeps = not training.train_tower
+            with torch.no_grad(), self.precision():
+                self.run(partial(self.model.check_vision, together))
         if self._split and not all(ranks.gather(self.model.splits)):
             raise InputError(
                 "training.sequence_ranks: it needs packing, which is off for this model; see `mopd doctor`"
@@ -142,9 +153,9 @@ class Student:
     def response_states(self, samples: Sequence[Outline]) -> Tensor:
         """The routers keep these samples' routes until `Routing.finish`, as a backward pass may run layers again."""
         read = list(map(for_a_pass, samples))
-        batch = self.model.batch(read, as_sampled=self._needs.samples)
-        self.routing.prepare(read, batch, self._split.part if self._split else None)
         with self.precision():
+            batch = self.model.batch(read, as_sampled=self._needs.samples)
+            self.routing.prepare(read, batch, self._split.part if self._split else None)
             return self._split.states(self.model, batch) if self._split else self.model.states(batch)
 
     def chunks(self, positions: int, room: int = 1) -> Iterator[slice]:
@@ -196,12 +207,12 @@ class Student:
         return self._prepare(module)
 
     def _prepare(self, module: Any) -> Any:
-        """Leaves trainable only the adapter, or else the language model."""
+        """Leaves trainable only the adapter, or else the language model and any tower that is to be trained."""
         torch.manual_seed(self._seed)
         self.adapter = (
             lora.add_adapter(module, self._source.lora, self._source, self._reach) if self._source.lora else None
         )
-        if not self.adapter:
+        if not (self.adapter or self._trains_tower):
             Architecture(module).freeze_tower()
         if self._needs.value_head:
             module.add_module(VALUE_HEAD, value_head(module).to(module.device))

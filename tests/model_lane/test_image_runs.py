@@ -1,0 +1,78 @@
+"""The invariants of a run, on rows with images. Domain `a` has them, and `b` has only text."""
+
+import asyncio
+
+import numpy as np
+import pytest
+import yaml
+
+import rig as rigging
+from engines.driving import use
+from image_passes import TOWER, conversations, learner_of
+from launch.whole_runs import assert_whole
+from mopd.config.config_file import load_config
+from mopd.engines.base import Query
+from mopd.samples.prompt import make_prompt
+from mopd.tasks import TASKS
+from support import load_engine, load_tokenizer, puzzle_rows, recipe, write_rows
+from vision_models import SEEING, Plain, write_picture, write_seeing
+
+
+def write_run(folder, student, teacher):
+    tree = recipe(folder, {"student": student, "left": teacher, "right": teacher})
+    pictures = [write_picture(folder / f"{seed}.png", seed, (16 + 8 * seed, 24)).name for seed in range(3)]
+    for split, count in (("train", 20), ("dev", 2)):
+        rows = [row | {"prompt": f"{split} {n // 2}"} for n, row in enumerate(puzzle_rows(count, 0))]
+        write_rows(folder / f"a-{split}.jsonl", [row | {"images": pictures[n % 3 :]} for n, row in enumerate(rows)])
+    (folder / "run.yaml").write_text(yaml.safe_dump(tree))
+    return folder / "run.yaml"
+
+
+def updates(monkeypatch, config, count):
+    monkeypatch.setattr(rigging, "make_learner", learner_of)
+    monkeypatch.setitem(TASKS, "countdown", lambda label: lambda text: sum(text.encode()) % 2)
+
+    async def main():
+        async with rigging.rig(config) as system:
+            return [await system.update() for _ in range(count)]
+
+    return asyncio.run(main())
+
+
+@pytest.mark.parametrize("kind", SEEING)
+def test_a_student_that_is_its_own_teacher_has_nothing_to_learn(tmp_path, monkeypatch, kind):
+    model = write_seeing(tmp_path / "model", kind)
+    config = load_config(write_run(tmp_path, model, model), ["objective.type=topk_kl", TOWER])
+    [(row, samples)] = updates(monkeypatch, config, 1)
+    assert {len(sample.prompt.images) for sample in samples} == {0, 1, 2, 3}
+    for sample in samples:
+        np.testing.assert_allclose(sample.teacher_logprobs, sample.logprobs, atol=3e-5)
+    assert abs(row["reverse_kl"]) < 1e-5 and row["grad_norm"] < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("smolvlm", ["objective={type: grpo, group_size: 4}", TOWER]),
+        ("qwen3_5", ["objective={type: grpo, group_size: 4}", "student.lora.rank=4"]),
+        ("gemma3", ["objective.type=ppo", TOWER]),
+        ("llava", ["objective.type=advantage"]),
+    ],
+)
+def test_the_sampler_agrees_with_the_trainer_after_every_update(tmp_path, monkeypatch, kind, settings):
+    student, teacher = (write_seeing(tmp_path / str(seed), kind, seed) for seed in (0, 1))
+    for row, _ in updates(monkeypatch, load_config(write_run(tmp_path, student, teacher), settings), 2):
+        assert row["logprob_mismatch"] < 1e-5 and row["grad_norm"] > 0.01
+
+
+@pytest.mark.parametrize("kind", SEEING[1:2])
+def test_a_run_on_two_ranks_from_a_merge_trains_each_prompt_once_and_exports_what_it_served(tmp_path, train, kind):
+    student, teacher = (write_seeing(tmp_path / str(seed), kind, seed) for seed in (0, 1))
+    settings = ["training.ranks=2", "training.updates=2", "training.max_lag=0", "student.merge.scale=0.1", TOWER]
+    train(write_run(tmp_path, student, teacher), *settings)
+    assert_whole(tmp_path / "run", updates=2, max_lag=0)
+    export, chat = str(tmp_path / "run/model"), conversations(tmp_path / "pictures")[3][:1]
+    engine, response = load_engine(export), np.arange(10, 14)
+    query = Query(make_prompt(chat, load_tokenizer(export)), response, np.zeros((4, 0), np.int32))
+    expected = Plain(export).logprobs(chat, response)[range(4), response]
+    np.testing.assert_allclose(use(engine, lambda: engine.score(query))[0], expected, atol=3e-5)
