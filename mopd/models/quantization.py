@@ -116,7 +116,7 @@ def quantize(module: Any, kind: Quantization | None, device: torch.device) -> No
 
 
 def quantize_layers(layers: Iterable[Any], kind: Quantization, device: torch.device) -> None:
-    _import_library()
+    import_library()
     for part in layers:
         weight = _matrix(part, part._parameters.pop("weight").detach())
         part.was_transposed, part.__class__ = isinstance(part, Conv1D), Linear
@@ -204,7 +204,7 @@ def _check_installed() -> None:
 
 
 @cache
-def _import_library() -> None:
+def import_library() -> None:
     """On some CPUs, its import would download a kernel from the Hub and run it. It does not if `kernels` is missing."""
     _check_installed()
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
