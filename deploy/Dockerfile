@@ -11,7 +11,7 @@ FROM python AS lists
 COPY pyproject.toml constraints.txt ./
 RUN mkdir /lists && grep -v '^torch==' constraints.txt > /lists/pins.txt && grep '^torch==' constraints.txt > /lists/torch.txt \
  && python -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; extras = p["optional-dependencies"]; \
-print(*p["dependencies"], *extras["tensorboard"], *extras["wandb"], sep="\n")' > /lists/all.txt
+print(*p["dependencies"], *extras["quantize"], *extras["tensorboard"], *extras["wandb"], sep="\n")' > /lists/all.txt
 
 FROM python AS package
 COPY pyproject.toml README.md /source/

@@ -1,4 +1,5 @@
 import gc
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from mopd.config.config_file import load_config
 from mopd.launch.local.reporter import LOGGING, Reporter
 from mopd.launch.local.run import run
 from mopd.launch.local.sharing import shared_nursery
+from mopd.models import quantization
 from redis_server import RedisServer
 from support import write_model
 
@@ -21,6 +23,8 @@ pytest_plugins = [
 
 # The models are tiny, so a second thread only competes with the services that the tests start.
 torch.set_num_threads(1)
+if find_spec("bitsandbytes"):  # The tests' own calls of peft and transformers would let it fetch a kernel.
+    quantization.import_library()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -91,9 +91,10 @@ class FrozenModels:
         return self._known(files, teacher.engine, teacher.gpus == 0, sampling).around(client.solve)
 
     def _files(self, owner: str) -> dict[str, Any]:
-        """A model's files by content. If they depend on others that have no digest, it is tied to this run."""
+        """A model's quantisation and its files' content. If they depend on others with no digest, it is this run's."""
         models = {kind: model for kind in KNOWN_FILES if (model := self._models.get(f"{owner}.{kind}"))}
         found = {kind: model.get("sha256") or [model["name"], model["revision"]] for kind, model in models.items()}
+        found |= {"quantize": kind} if (kind := self._config.models[owner].quantize) else {}
         is_adapter = KNOWN_FILES["adapter"] in models.get("model", {}).get("files", ())
         if "model" not in models or is_adapter or self._config.models[owner].trust_remote_code:
             return found | {"run": [self._run, owner]}

@@ -94,6 +94,7 @@ def generate(config: RunConfig, job: Job, out: Path) -> dict[str, Counter[str]]:
     with lock(scratch):
         teachers = sorted({part.teacher for part in parts} - {""})
         compared = _settings(config, job, [known.served_teacher(job.model)] if job.model else teachers)
+        compared["quantize"] = known.find_source(job.model)[0].quantize if job.model else None
         claim_parts(scratch, compared, _models(known, job, teachers), config.named_code, config.on_change)
         unsaved = [part for part in parts if not part.path.exists()]
         total, prompts_left = (sum(len(part.places) for part in some) for some in (parts, unsaved))
@@ -162,7 +163,7 @@ def _settings(config: ResolvedConfig, job: Job, teachers: Iterable[str]) -> dict
     """The settings and the data that the answers depend on. Models are compared by content, and not by name."""
     wanted = ["seed", "domains.*", "sampling.*"]
     for name in filter(None, teachers):
-        wanted += [f"teachers.{name}.{key}" for key in ("engine.served_model", "engine.dtype")]
+        wanted += [f"teachers.{name}.{key}" for key in ("engine.served_model", "engine.dtype", "quantize")]
         wanted += [f"teachers.{name}.model"] * bool(config.teachers[name].address)
     settings = {
         key: value for key, value in meaning(config).items() if any(fnmatchcase(key, pattern) for pattern in wanted)

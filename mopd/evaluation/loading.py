@@ -64,6 +64,9 @@ class KnownModels:
     ) -> Iterator[tuple[TeacherEngineConfig, Served]]:
         """The engine to start, and what it runs. If a server holds the weights, the model's folder may lack them."""
         engine = self._choose_engine(source, adapter, in_process, teacher)
+        if source.quantize:
+            warn(f"{source.model} is quantised to {source.quantize}, as the config says.")
+            engine = engine if engine.capabilities.quantizes else engines.in_process(engine)
         gc.collect()  # A model that answered before may still hold its GPU.
         torch.cuda.empty_cache()
         files: AbstractContextManager[str]

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from mopd.hub import has_vision
+from mopd.models import quantization
 
 FULL, LINEAR = "full_attention", "linear_attention"
 # The usual name in a config, and those of Gemma 4 and Aria.
@@ -124,7 +125,7 @@ class Architecture:
 def blocks(module: nn.Module) -> list[nn.Module]:
     """The layers of the decoder and of any vision tower: the members of each outermost list of modules."""
     if isinstance(module, nn.ModuleList):
-        return [member for member in module if list(member.parameters())]
+        return [member for member in module if list(member.parameters()) or quantization.layers_of(member)]
     return [block for child in module.children() for block in blocks(child)]
 
 

@@ -9,6 +9,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from mopd.models import quantization
 from mopd.models.architecture import FULL, Architecture
 from mopd.models.kernels import linear
 
@@ -43,6 +44,8 @@ class Costs:
             for parameter in layer.module.parameters()
             if parameter.dim() > 1
         )
+        quantized = (part for layer in layers for part in quantization.layers_of(layer.module))
+        weights += sum(part.in_features * part.out_features for part in quantized)
         # Sliding windows and linear attention cost little, and are left out.
         pair = sum(4 * layer.heads * layer.head_width for layer in layers if layer.kind == FULL)
         return cls(2 * weights, pair, 2 * text.hidden_size * text.vocab_size)

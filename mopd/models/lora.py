@@ -1,6 +1,7 @@
 """LoRA adapters, through peft. peft is slow to import, so it is imported only when an adapter is used."""
 
 import re
+import sys
 import warnings
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -41,9 +42,7 @@ class Reach(NamedTuple):
 
 def add_adapter(module: Any, lora: LoraConfig, base: ModelConfig, reach: Reach | None = None) -> Any:
     """Freezes the model and gives it a new fp32 adapter. Returns peft's description of that."""
-    import peft
-
-    reach = reach or Reach()
+    peft, reach = _import_peft(), reach or Reach()
     linear = {id(part) for part in module.get_decoder().modules() if _is_projection(part)}
     linear.discard(id(module.get_output_embeddings()))
     paths = [path for path, part in module.named_modules() if id(part) in linear]
@@ -112,8 +111,7 @@ def adapter_file(adapter: str, revision: str | None = None) -> Path:
 
 
 def read_adapter_config(adapter: str, revision: str | None = None) -> Any:
-    import peft
-
+    peft = _import_peft()
     with reading("adapter", adapter):
         config = peft.PeftConfig.from_pretrained(adapter, revision=revision)
     if not isinstance(config, peft.LoraConfig):
@@ -218,6 +216,18 @@ def merge_exactly(module: Any, adapter: str) -> Any:
             "name the other teachers in student.merge.teachers"
         )
     return merged
+
+
+def _import_peft() -> Any:
+    """peft would import bitsandbytes wherever that is installed, which on some CPUs downloads a kernel and runs it.
+
+    No model can have that library's layers unless it has been imported already.
+    """
+    import peft
+
+    tuner = peft.tuners.lora.model
+    tuner.is_bnb_available = tuner.is_bnb_4bit_available = lambda: "bitsandbytes" in sys.modules
+    return peft
 
 
 def _is_projection(part: nn.Module) -> bool:

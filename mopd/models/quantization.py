@@ -8,7 +8,8 @@ look.
 
 import logging
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -109,13 +110,16 @@ def quantizable(module: Any) -> list[Any]:
     ]
 
 
-def quantize(module: Any, kind: Quantization | None, device: torch.device) -> None:
-    """Call it once the model has its adapters. `device` does the work, a layer at a time, and no tensor moves."""
-    if kind:
-        quantize_layers(quantizable(module), kind, device)
+@contextmanager
+def afterwards(module: Any, kind: Quantization | None, device: torch.device) -> Iterator[None]:
+    """Quantises the model when the block ends. That may add adapters, which thus see ordinary layers.
 
-
-def quantize_layers(layers: Iterable[Any], kind: Quantization, device: torch.device) -> None:
+    `device` does the work, a layer at a time, and the results are where the weights were.
+    """
+    layers = quantizable(module) if kind else []
+    yield
+    if not kind:
+        return
     import_library()
     for part in layers:
         weight = _matrix(part, part._parameters.pop("weight").detach())
@@ -123,6 +127,10 @@ def quantize_layers(layers: Iterable[Any], kind: Quantization, device: torch.dev
         part.kind, part.dtype, (part.out_features, part.in_features) = kind, weight.dtype, weight.shape
         for name, tensor in zip(BUFFERS, _pack(weight, kind, device), strict=True):
             part.register_buffer(name, tensor)
+
+
+def layers_of(module: nn.Module) -> list[Linear]:
+    return [part for part in module.modules() if isinstance(part, Linear)]
 
 
 def quantized_values(module: Any, values_of: Callable[[str], Tensor], device: torch.device) -> Callable[[str], Tensor]:

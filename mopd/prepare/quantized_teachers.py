@@ -83,7 +83,9 @@ def _answers(config: ResolvedConfig, name: str, tokenizer: Tokenizer) -> dict[st
     found = {}
     for domain, rows in rows_by_domain(domains, config.divisions).items():
         prompts = first_prompts(config.episode_rules, domain, rows, student, config.seed)[:PROMPTS]
-        asking = Asking(domain, EvaluationConfig(temperature=1), min(MOST_TOKENS, config.max_tokens(domain)), config.seed)
+        asking = Asking(
+            domain, EvaluationConfig(temperature=1), min(MOST_TOKENS, config.max_tokens(domain)), config.seed
+        )
         try:
             sampled = asyncio.run(_sample(config.contacts[name], asking, prompts))
         except TeacherError as error:  # It refuses one of the prompts, which training will name.

@@ -81,6 +81,15 @@ def _is_scored(trial: Mapping[str, Any]) -> bool:
     return any("score" in figures for figures in trial["domains"].values())
 
 
+def describe_quantized(summary: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{domain}: in {teacher['quantize']}, teacher {name} is {figures['kl']:.4f} nats a token from its original "
+        f"(KL), with the same top token at {percent(figures['same_top_token'])} of {figures['tokens']:,} positions."
+        for name, teacher in summary.get("quantized", {}).items()
+        for domain, figures in teacher["domains"].items()
+    ]
+
+
 def describe_ledger(ledger: Mapping[str, Any]) -> str:
     dropped = ", ".join(f"{count:,} dropped ({reason})" for reason, count in ledger["dropped"].items()) or "0 dropped"
     return f"Prompts: {ledger['issued']:,} issued, {ledger['trained']:,} trained, {dropped}"
@@ -102,6 +111,8 @@ def print_summary(summary: Mapping[str, Any]) -> None:
         _warn_of_overlong(name, scores)
     if summary.get("merge"):
         out.print(describe_merge(summary["merge"]))
+    for line in describe_quantized(summary):
+        out.print(line)
     if summary.get("failed_rewards"):
         first = summary["ledger"].get("first_failure") or "see the rollout logs"
         warn(f"the task failed or was stuck {summary['failed_rewards']:,} times in training, first so: {first}.")

@@ -73,6 +73,7 @@ def write_report(root: Path) -> Path:
         notes=[
             *summary.get("choices", []),
             *notes,
+            *display.describe_quantized(summary),
             *([display.describe_merge(summary["merge"])] if summary.get("merge") else []),
             display.describe_ledger(summary["ledger"]),
             *([f"Bottleneck: {bottleneck['stage']}. {bottleneck['reason']}"] if bottleneck else []),

@@ -39,6 +39,7 @@ KEPT = (
     "setbacks",
     "fast_paths",
     "served_models",
+    "quantized",
 )
 
 SECRET = r"[\w-]*(?:key|token|secret|password)"

@@ -25,7 +25,7 @@ from mopd.engines.torch.packed_decoding import PackedDecoder
 from mopd.engines.torch.past_turns import PastTurns
 from mopd.engines.torch.trials import STATIC, best_decoder
 from mopd.hub import load_module
-from mopd.models import batching, cores, fast_paths, lora, ranking, stops
+from mopd.models import batching, cores, fast_paths, lora, quantization, ranking, stops
 from mopd.models.kernels import fused_layers, prepacked
 from mopd.models.model import CausalModel, limit_memory, pick_device
 from mopd.models.parking import Parking
@@ -81,16 +81,17 @@ class TorchEngine:
         device = pick_device(config.device)
         limit_memory(device, config.memory_share)
         module = load_module(served.source, dtype := adopt_dtype(config.dtype, device, served.source))
-        if served.lora:
-            lora.add_adapter(module, served.lora, served.source)
         alone = [name for name, adapter in served.adapters.items() if lora.unusual(adapter)]
         if alone and len(served.adapters) > 1:
             raise InputError(f"the adapter of {alone[0]} cannot share a base with others; give it an engine of its own")
-        for name, adapter in served.adapters.items():
-            if alone:
-                module = lora.load_alone(module, adapter)
-            else:
-                lora.load_adapter(module, _peft_name(name), adapter)
+        with quantization.afterwards(module, served.source.quantize, device):
+            if served.lora:
+                lora.add_adapter(module, served.lora, served.source)
+            for name, adapter in served.adapters.items():
+                if alone:
+                    module = lora.load_alone(module, adapter)
+                else:
+                    lora.load_adapter(module, _peft_name(name), adapter)
         # Select it now: doing so later would change its weights' flags and force a recompile.
         if served.adapters and not alone:
             module.set_adapter(_peft_name(next(iter(served.adapters))))

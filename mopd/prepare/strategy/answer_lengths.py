@@ -35,7 +35,7 @@ def longest_answers(
 
     `rows` and `teachers` are by domain too.
     """
-    prompts = {name: _prompts(rules, name, own, student, seed) for name, own in rows.items()}
+    prompts = {name: first_prompts(rules, name, own, student, seed) for name, own in rows.items()}
 
     async def ask_all() -> list[int]:
         asked = (_longest(teachers[name], name, own, student, rules.sampling, seed) for name, own in prompts.items())
@@ -44,7 +44,8 @@ def longest_answers(
     return dict(zip(prompts, asyncio.run(ask_all()), strict=True))
 
 
-def _prompts(rules: EpisodeRules, domain: str, rows: Sequence[Row], student: Tokenizer, seed: int) -> list[Row]:
+def first_prompts(rules: EpisodeRules, domain: str, rows: Sequence[Row], student: Tokenizer, seed: int) -> list[Row]:
+    """A few that the run trains on first, as a teacher reads them. Those of an environment are its openings."""
     order, settings = PromptOrder(seed, domain, len(rows)), rules.domains[domain]
     chosen = [rows[number] for number in order.first(ROUNDS[0][0])]
     opening = partial(try_task, rules, domain, judges=False)

@@ -14,7 +14,7 @@ from mopd.config.resolved import ResolvedConfig, resolve
 from mopd.config.teaching import Contact
 from mopd.evaluation import baseline
 from mopd.evaluation.trials import keeps_its_merge
-from mopd.prepare import merge_scales, merged_start
+from mopd.prepare import merge_scales, merged_start, quantized_teachers
 from mopd.prepare.strategy import measuring, rule
 from mopd.prepare.strategy.answer_lengths import longest_answers
 from mopd.runs.decisions import is_from_before_plans
@@ -33,6 +33,7 @@ def prepare(config: RunConfig) -> None:
     """Called by the trainer. Writes any merged start, and records what was decided. A begun run keeps its decisions."""
     plan = plan_run(config)
     _record_served_models(RunFolder(config.output), [config.contacts[name] for name in plan.config.teaching.active])
+    quantized_teachers.measure(plan.config)
     if RunFolder(config.output).has_begun():
         _resume(plan)
     else:

@@ -90,7 +90,8 @@ class Tester:
 
         with _exported(run, update) as model:
             source = ModelConfig(model=str(model), trust_remote_code=config.student.trust_remote_code)
-            found = {"final": _rewards(answer_rows(config, source, None, sets)), "baseline": once(sets, config.student)}
+            base = config.student.model_copy(update={"quantize": None})  # The export has the original weights too.
+            found = {"final": _rewards(answer_rows(config, source, None, sets)), "baseline": once(sets, base)}
         found["teacher"] = {}
         for name, teacher in teaching.routed.items():
             own = {domain: part.for_teacher() for domain, part in sets.items() if teaching.routes.get(domain) == name}

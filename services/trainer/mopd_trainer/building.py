@@ -128,6 +128,8 @@ def _open_record(config: ResolvedConfig, history: History, writes: bool) -> Reco
         history.score_again(baseline["scoring"], baseline["domains"], bool(scored_domains(config.domains)))
     if writes and is_merged:
         history.merge = read_document(folder.manifest)["merge"]
+    if writes and any(teacher.quantize for teacher in config.teaching.active.values()):
+        history.quantized = read_document(folder.manifest)["quantized"]
     return record
 
 

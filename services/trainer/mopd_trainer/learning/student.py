@@ -16,7 +16,7 @@ from mopd import hub
 from mopd.base.errors import InputError
 from mopd.base.system import release_memory
 from mopd.config import Needs, RolloutConfig, StudentConfig, TrainingConfig
-from mopd.models import lora, token_rows
+from mopd.models import lora, quantization, token_rows
 from mopd.models.architecture import Architecture, blocks
 from mopd.models.kernels import linear
 from mopd.models.mixtures.replay_checks import check_replay, made_up_routes, own_routes_fault, refusal
@@ -76,9 +76,13 @@ class Student:
         self._is_tied, self._reach = True, lora.Reach()  # Rank 0 learns both as it loads the model.
         experts = []
         if ranks.count == 1:
-            # Each tensor goes straight to the device. The Hub's kernels would be those for inference.
-            module = hub.load_module(source, held, device_map=ranks.device, use_kernels=False)
-            self.module = self._begin(module, module.get_parameter).to(ranks.device)
+            # Each tensor goes straight to the device, unless it may fit only once it is quantised.
+            place = "cpu" if source.quantize else ranks.device
+            # The Hub's kernels would be those for inference.
+            module = hub.load_module(source, held, device_map=place, use_kernels=False)
+            with quantization.afterwards(module, source.quantize, ranks.device):
+                self._begin(module, module.get_parameter)
+            self.module = module.to(ranks.device)
             self._root = sharding.Root(self.module)
             if (table := self.module.get_input_embeddings()).weight.is_cpu and table.weight.numel() >= LARGE_TABLE:
                 table.sparse = True  # A micro-batch then adds its few rows to the learner's dense gradient.
@@ -87,7 +91,9 @@ class Student:
             values, begun = (stored.values_of, self._begin(stored.module, stored.values_of)) if stored else (None, None)
             tied, tokens, reaches_experts = ranks.gather([self._is_tied, *self._reach])[0]
             self._reach = lora.Reach(tuple(tokens), reaches_experts)
-            self.module = self._prepare(hub.skeleton(source, held, tied))
+            with quantization.afterwards(module := hub.skeleton(source, held, tied), source.quantize, ranks.device):
+                self.module = self._prepare(module)
+            values = values and quantization.quantized_values(self.module, values, ranks.device)
             self._root = sharding.Root(self.module)
             # Which layouts loading changed, so that what is published has the checkpoint's own.
             self.module._weight_conversions = getattr(begun, "_weight_conversions", None)

@@ -27,6 +27,7 @@ class History:
     published: dict[str, int] = field(default_factory=lambda: {"bytes": 0, "full_bytes": 0})
     teacher_kl: dict[str, float] = field(default_factory=dict)  # by domain, on the first batch
     merge: dict[str, Any] = field(default_factory=dict)  # the manifest's record of a merged start
+    quantized: dict[str, Any] = field(default_factory=dict)  # the manifest's distances of teachers from originals
     choices: list[str] = field(default_factory=list)  # the settings that mopd chose, each with its reason
     sound_until: int = 0  # the update at which the run last reached its end without diverging
     failed_rewards: int = 0  # trained samples on which the task raised or hung

@@ -50,6 +50,11 @@ def model_card(
     ]
     if merge := manifest.get("merge"):
         parts.append(f"It started from a merge of {_text(', '.join(merge['teachers']))} at scale {merge['scale']:g}.")
+    if kind := config.student.quantize:
+        parts.append(
+            f"Its adapter was trained and scored on the base quantised to {kind}. "
+            "These files are for the original weights, with which its scores may differ."
+        )
     # An error's text may name this machine's files.
     parts += ["## Scores", _text(re.sub(r"(?<![\w.])/(?:[^\s/]+/)+", "", verdict))]
     if scores:

@@ -197,6 +197,7 @@ class Record:
             "choices": history.choices,
             "eval": history.scores(),
             "teacher_kl": history.teacher_kl,
+            "quantized": history.quantized,
             "best_checkpoint": str(self._folder.checkpoint(best).relative_to(self._folder.root)) if best else None,
             "ledger": history.ledger,
             "wasted": history.wasted,
