@@ -62,16 +62,14 @@ def compare(
     teacher: TeacherConfig, tokenizer: Tokenizer, answers: Mapping[str, Sequence[Pair]], device: torch.device
 ) -> dict[str, dict[str, float]]:
     """By domain, token means over its answers: KL(quantised || original), and how often the top tokens are the same."""
-    assert teacher.quantize
     dtype = pick_dtype(in_process(teacher.engine).dtype, device, teacher.source)
     module = hub.load_module(teacher.source, dtype)
-    if adapter := lora.fetch_adapter(teacher):
-        module = lora.load_alone(module, adapter)
-    layers = quantization.quantizable(module)
-    _lend_blocks(module, device)
-    model = CausalModel(module, tokenizer.known, pack=False)
-    originals = {domain: _states(model, pairs) for domain, pairs in answers.items()}
-    quantization.quantize_layers(layers, teacher.quantize, device)
+    with quantization.afterwards(module, teacher.quantize, device):
+        if adapter := lora.fetch_adapter(teacher):
+            module = lora.load_alone(module, adapter)
+        _lend_blocks(module, device)
+        model = CausalModel(module, tokenizer.known, pack=False)
+        originals = {domain: _states(model, pairs) for domain, pairs in answers.items()}
     return {domain: _distance(model, _states(model, pairs), originals[domain]) for domain, pairs in answers.items()}
 
 
@@ -83,9 +81,8 @@ def _answers(config: ResolvedConfig, name: str, tokenizer: Tokenizer) -> dict[st
     found = {}
     for domain, rows in rows_by_domain(domains, config.divisions).items():
         prompts = first_prompts(config.episode_rules, domain, rows, student, config.seed)[:PROMPTS]
-        asking = Asking(
-            domain, EvaluationConfig(temperature=1), min(MOST_TOKENS, config.max_tokens(domain)), config.seed
-        )
+        limit = min(MOST_TOKENS, config.max_tokens(domain))
+        asking = Asking(domain, EvaluationConfig(temperature=1), limit, config.seed)
         try:
             sampled = asyncio.run(_sample(config.contacts[name], asking, prompts))
         except TeacherError as error:  # It refuses one of the prompts, which training will name.
