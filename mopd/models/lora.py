@@ -188,6 +188,12 @@ def refuse_activated(adapter: str, settings: Any) -> None:
         raise InputError(f"the adapter {adapter} is an activated LoRA, which only peft's own forward pass can apply")
 
 
+def refuse_on_quantized(adapter: str, revision: str | None = None) -> None:
+    settings = read_adapter_config(adapter, revision)
+    if settings.layer_replication or any(name.endswith("weight") for name in settings.target_parameters or ()):
+        raise InputError(f"the adapter {adapter} repeats layers or replaces their weights; remove `quantize`")
+
+
 def load_adapter(module: Any, name: str, adapter: str) -> None:
     """Adds a trained adapter, which `module.set_adapter(name)` selects."""
     with reading("adapter", adapter):

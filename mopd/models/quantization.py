@@ -22,12 +22,10 @@ from transformers.pytorch_utils import Conv1D
 
 from mopd import hub
 from mopd.base.errors import InputError
-from mopd.config import ModelConfig, Quantization
+from mopd.config import Quantization
 
 BLOCK = 64  # So many of nf4's weights share a scale. In int8, those of one output do.
 BUFFERS = ("codes", "scales")
-# A model is not worth quantising if that leaves it more than this share of its size in bf16.
-LITTLE_GAIN = 0.8
 
 
 class Linear(nn.Module):
@@ -62,18 +60,6 @@ class Linear(nn.Module):
         else:
             outputs = _Nf4Product.apply(inputs, self.codes, self.scales, (self.out_features, self.in_features))
         return outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)
-
-
-def check(source: ModelConfig) -> list[str]:
-    """Refuses a model that cannot be quantised here, and returns any warning."""
-    if not source.quantize:
-        return []
-    _check_installed()
-    module = hub.skeleton(source, torch.bfloat16)
-    if (share := weight_bytes(module, source.quantize, 2) / weight_bytes(module, None, 2)) <= LITTLE_GAIN:
-        return []
-    cause = "since embeddings, the head and routed experts are not quantised"
-    return [f"`quantize` leaves {source.model} at {share:.0%} of its size, {cause}."]
 
 
 def weight_bytes(module: Any, kind: Quantization | None, value_bytes: int) -> int:
@@ -206,7 +192,7 @@ class _Int8Product(torch.autograd.Function):
         return linear((gradient * scales).to(gradient.dtype), codes.t().to(gradient.dtype)), None, None
 
 
-def _check_installed() -> None:
+def check_installed() -> None:
     if not find_spec("bitsandbytes"):
         raise InputError("`quantize` needs bitsandbytes, which is not installed; pip install 'mopd[quantize]'")
 
@@ -214,7 +200,7 @@ def _check_installed() -> None:
 @cache
 def import_library() -> None:
     """On some CPUs, its import would download a kernel from the Hub and run it. It does not if `kernels` is missing."""
-    _check_installed()
+    check_installed()
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     kernels = sys.modules.get("kernels")
     sys.modules["kernels"] = None  # type: ignore[assignment]

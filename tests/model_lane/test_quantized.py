@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from architectures import write_architecture
-from cuda_stand_ins import use_flash_attention, use_graphs
+from cuda_stand_ins import use_graphs
 from engines.driving import generate, use
 from launching import read_json, read_lines, write_config
 from models.quantized import KINDS, by_transformers, chosen, library_layers, query, teacher_engine
@@ -17,10 +17,8 @@ from models.storage import load
 from mopd.base.errors import InputError
 from mopd.engines import Request
 from mopd.models import fast_paths, quantization
-from mopd.models.kernels import compiled
 from mopd.samples.prompt import Prompt
-from rig import rig
-from support import ids, load_tokenizer, make_config, merged_by_peft
+from support import ids, load_tokenizer, merged_by_peft
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QLORA = ["student.quantize=nf4", "student.lora.rank=4"]
@@ -50,21 +48,25 @@ def test_other_families_have_the_layers_and_the_answers_of_transformers(tmp_path
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_quantised_layers_compile_and_replay_in_graphs(tmp_path, models, monkeypatch, verdicts, kind):
-    torch._dynamo.reset()
-    monkeypatch.setattr(compiled, "BACKEND", "aot_eager")
-    paths = ["static_decoding", "cuda_graphs", compiled.NAME]
-    monkeypatch.setenv(fast_paths.SWITCHED_ON, ",".join(paths))
-    use_flash_attention(monkeypatch)
+def test_decoding_replays_in_graphs(models, monkeypatch, verdicts, kind):
+    monkeypatch.setenv(fast_paths.SWITCHED_ON, "static_decoding,cuda_graphs")
     graphs = use_graphs(monkeypatch)
-    alone = ["objective.type=ppo", "objective.epochs=1", "objective.minibatches=1"]
+    teacher_engine(models["student"], kind)
+    assert any(graph.replays for graph in graphs) and verdicts["cuda_graphs"] == "used"
 
-    async def main():
-        async with rig(make_config(tmp_path, models, *QLORA, f"student.quantize={kind}", *alone)) as system:
-            return [(await system.update())[0] for _ in range(2)]
 
-    assert all(row["logprob_mismatch"] < 1e-4 for row in asyncio.run(main()))
-    assert graphs and {verdicts[name] for name in paths} == {"used"}
+@pytest.mark.parametrize("kind", KINDS)
+def test_layers_compile_as_one_graph_that_keeps_no_unpacked_weight(models, kind):
+    with quantization.afterwards(module := load(models["student"]), kind, torch.device("cpu")):
+        mlp, inputs, kept = module.model.layers[0].mlp, torch.randn(1, 5, 32, requires_grad=True), []
+    program = torch.compile(mlp, dynamic=True, fullgraph=True, backend="aot_eager_decomp_partition")
+    with torch.autocast("cpu", torch.bfloat16):
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda t: t):
+            outputs = program(inputs)
+        expected = mlp(inputs)
+    ours, plain = (torch.autograd.grad(each.square().sum(), inputs) for each in (outputs, expected))
+    assert not fast_paths.disagreement([outputs, *ours], [expected, *plain], torch.bfloat16)
+    assert max(tensor.numel() for tensor in kept if tensor.is_floating_point()) < 32 * 64
 
 
 def test_a_run_on_two_ranks_reports_resumes_on_one_and_exports_for_the_original_base(tmp_path, models, train):

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -13,13 +14,15 @@ from architectures import write_architecture
 from engines.driving import use
 from models.quantized import KINDS, by_transformers, chosen, logprobs, query, teacher_engine
 from models.storage import change_config, load
+from models.teacher_adapters import ALONE
 from mopd import hub
 from mopd.base.errors import InputError
-from mopd.config import ModelConfig, TeacherConfig
+from mopd.config import ModelConfig, StudentConfig, TeacherConfig
 from mopd.models import quantization
 from mopd.models.batch import Pair
 from mopd.prepare import quantized_teachers
 from mopd.prepare.checks.check import check
+from mopd.prepare.checks.quantized import check_quantized
 from mopd.samples.prompt import Prompt
 from rig import rig
 from support import ids, load_tokenizer, make_config, write_adapter, write_model
@@ -52,6 +55,7 @@ def test_a_layer_has_the_gradient_of_its_weight_and_does_not_keep_that(models, k
     torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "objective"), [("nf4", "advantage"), ("int8", "ppo")])
 def test_the_sampler_agrees_with_the_trainer_on_a_quantised_base(tmp_path, models, kind, objective):
     qlora = [f"student.quantize={kind}", "student.lora.rank=4", f"objective.type={objective}"]
@@ -69,8 +73,6 @@ def test_the_sampler_agrees_with_the_trainer_on_a_quantised_base(tmp_path, model
 
 
 def test_adapters_share_a_quantised_base(tmp_path, models):
-    import peft
-
     adapters = {name: write_adapter(tmp_path / name, models["student"], seed) for seed, name in enumerate("ab")}
     engine = teacher_engine(models["student"], "nf4", adapters)
     asked = [query(QUERIES[0].prompt, QUERIES[0].response, name) for name in adapters]
@@ -119,5 +121,14 @@ def test_check_names_the_extra_and_refuses_quantised_files(tmp_path, models, mon
 
 def test_a_model_that_is_mostly_experts_gets_a_warning(tmp_path, models):
     path = write_architecture(tmp_path, "qwen3_moe", num_experts=16)
-    assert "routed experts are not quantised" in quantization.check(ModelConfig(model=path, quantize="nf4"))[0]
-    assert not quantization.check(ModelConfig(model=models["left"], quantize="nf4"))
+    teachers = {name: TeacherConfig(model=model, quantize="nf4") for name, model in (models | {"moe": path}).items()}
+    [warning] = check_quantized(StudentConfig(model=path), teachers, True)
+    assert warning.startswith("teachers.moe.quantize: the model keeps")
+
+
+@pytest.mark.parametrize("kind", ["repeated", "parameters"])
+def test_an_adapter_that_needs_the_original_layers_is_refused(tmp_path, models, kind):
+    peft.LoraConfig(**ALONE[kind]).save_pretrained(tmp_path)
+    teacher = TeacherConfig(model=models["left"], adapter=str(tmp_path), quantize="int8")
+    with pytest.raises(InputError, match=r"teachers\.a.*remove `quantize`"):
+        check_quantized(StudentConfig(model=models["student"]), {"a": teacher}, True)

@@ -88,6 +88,8 @@ class TorchEngine:
             if served.lora:
                 lora.add_adapter(module, served.lora, served.source)
             for name, adapter in served.adapters.items():
+                if served.source.quantize:
+                    lora.refuse_on_quantized(adapter)
                 if alone:
                     module = lora.load_alone(module, adapter)
                 else:

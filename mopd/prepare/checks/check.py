@@ -30,6 +30,7 @@ from mopd.prepare.checks.machine import check_machine
 from mopd.prepare.checks.output import check_output, check_resuming
 from mopd.prepare.checks.own_loss import check_own_loss
 from mopd.prepare.checks.placement import Hardware, describe_buffer, plan_memory
+from mopd.prepare.checks.quantized import check_quantized
 from mopd.prepare.checks.servers import BRIEF_SECONDS, check_server, describe_teacher, probe_teacher, refuse_writers
 from mopd.prepare.checks.teacher_prompts import TeacherPrompts
 from mopd.prepare.checks.teachers import check_teacher, check_turns, opens_weights
@@ -128,6 +129,7 @@ def check(
                 ReachRule(folder, student, engine, sft_domains, config.divisions).check(config.student)
     if hardware is None and not is_finished:  # A trainer's pod has the run's volume.
         findings.warnings += check_disk(folder, topology, config.evaluates, Demand.of(config, 0).waiting_bytes)
+    findings.warnings += check_quantized(config.student, config.teaching.active, machine and hardware is None)
     check_own_loss(config.phase, len(student.known))
     if config.training.sequence_ranks > 1:
         check_split(Architecture(skeleton(config.student, torch.float32)), config.training.sequence_ranks)
