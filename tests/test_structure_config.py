@@ -54,7 +54,7 @@ ABOUT_THE_CONFIG = {
 # These are not entry points, but each reads most of the sections.
 READ_MOST_OF_IT = {
     "mopd.evaluation": "baseline frozen held_out trials",
-    "mopd.prepare": "merge_scales",
+    "mopd.prepare": "merge_scales quantized_teachers",
     "mopd.prepare.memory": "demand",
     "mopd.prepare.strategy": "measuring",
 }

@@ -71,6 +71,13 @@ def test_the_student_gains_both_teachers_skills(checkout, objective):
     check_demo(out, printed, objective, 0.85)
 
 
+def test_an_adapter_on_a_quantised_base_gains_the_skills_of_quantised_teachers(checkout):
+    out = checkout / "runs/demo"
+    quantized = ["student.quantize=nf4", "teachers.countdown.quantize=int8", "teachers.graph_color.quantize=nf4"]
+    adapter = ["student.lora={}", "training.learning_rate=3e-3", "training.eval_every=0"]
+    check_demo(out, mopd("demo", "--out", out, *quantized, *adapter, seconds=1400).stdout, "candidate", 0.8)
+
+
 def check_demo(out, printed, objective, target):
     print(objective, printed[printed.index("Puzzles solved") :])
     results, rows = read_json(out / "results.json"), read_lines(out / "run/metrics.jsonl")
