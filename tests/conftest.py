@@ -14,6 +14,7 @@ from support import write_model
 
 pytest_plugins = [
     "episodes.tool_calling",
+    "image_passes",
     "models.tuned_paths",
     "object_store",
     "released.stored_run",

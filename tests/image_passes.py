@@ -4,6 +4,7 @@ import sys
 import threading
 from pathlib import Path
 
+import pytest
 import torch
 
 from mopd.config.config_file import build_config
@@ -15,17 +16,33 @@ from mopd.samples.sample import Sample
 from mopd_trainer.learning.building import build_learner
 from mopd_trainer.learning.sharding import gathered
 from mopd_trainer.ranks import Ranks
-from support import load_tokenizer
-from vision_models import SEEING, write_picture
+from support import load_tokenizer, write_rows
+from vision_models import SEEING, TESTED, write_picture, write_seeing
 
 TOWER, ALONE = "training.train_tower=true", "training.micro_batch_tokens=1"
-# What each compares on two ranks and on one: the settings of both, those of the two, and the conversations.
+UNUSUAL = ["qwen3_5", "gemma3"]  # in their positions, and in their attention
+SPLIT = ["training.sequence_ranks=2", "training.activation_checkpointing=true"]
+# What is compared on two ranks and on one: the families, the settings of both, those of the two, and the conversations.
 STEPS = {
-    "frozen": ([], [], slice(None)),
-    "one rank has only text": ([TOWER], [], slice(-2, None)),
-    "split": ([TOWER], ["training.sequence_ranks=2", "training.activation_checkpointing=true"], slice(None)),
-    "adapter": (["student.lora.rank=4"], [ALONE], slice(None)),
+    "one rank has only text": (SEEING, [TOWER], [], slice(-2, None)),
+    "frozen": (["smolvlm"], [], [ALONE], slice(None)),
+    "split": (UNUSUAL, [TOWER], SPLIT, slice(None)),
+    "adapter": (["llava"], ["student.lora.rank=4"], [], slice(-2, None)),
 }
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """A folder with a model of each family, under its name."""
+    folder = tmp_path_factory.mktemp("seeing")
+    for kind in TESTED:
+        write_rows(Path(write_seeing(folder / kind, kind), "rows.jsonl"), [{"prompt": "Hi", "completion": "Hello"}])
+    return folder
+
+
+@pytest.fixture(scope="session")
+def pictured(seeing):
+    return conversations(seeing / "pictures")
 
 
 def conversations(folder):
@@ -84,11 +101,11 @@ def step(model, samples, *overrides, ranks=None):
 
 def all_steps(folder, ranks):
     chats, found = conversations(folder / f"pictures-{ranks.count}-{ranks.rank}"), {}
-    for kind in SEEING:
-        samples = samples_of(folder / kind, chats)
-        for name, (settings, layout, chosen) in STEPS.items():
-            layout = ["training.ranks=2", *layout] if ranks.count > 1 else []
-            found[kind, name] = step(folder / kind, samples[chosen], *settings, *layout, ranks=ranks)
+    for name, (kinds, settings, layout, chosen) in STEPS.items():
+        layout = ["training.ranks=2", *layout] if ranks.count > 1 else []
+        for kind in kinds:
+            samples = samples_of(folder / kind, chats[chosen])
+            found[kind, name] = step(folder / kind, samples, *settings, *layout, ranks=ranks)
     return found
 
 

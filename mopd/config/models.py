@@ -19,6 +19,8 @@ from mopd.config.engines import TeacherEngine, TorchEngineConfig
 REFERENCE_SUFFIX = "-reference"
 SHARED_WITH_REFERENCE = {"tokenizer", "tokenizer_revision", "trust_remote_code", "engine", "replicas", "attempts"}
 SHARED_WITH_REFERENCE |= {"processor"}
+# A model's settings with which the same files give other answers.
+CHANGE_ANSWERS = {"quantize", "processor"}
 
 
 class ModelConfig(Section):

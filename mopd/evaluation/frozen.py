@@ -8,6 +8,7 @@ from typing import Any
 from mopd.base.run_folder import RunFolder, find_model, read_if_whole
 from mopd.config import ModelConfig, SamplingConfig
 from mopd.config.engines import TeacherEngineConfig
+from mopd.config.models import CHANGE_ANSWERS
 from mopd.config.resolved import ResolvedConfig
 from mopd.evaluation.asking import Ask, Evaluation, evaluate
 from mopd.evaluation.held_out import HeldOut
@@ -91,10 +92,10 @@ class FrozenModels:
         return self._known(files, teacher.engine, teacher.gpus == 0, sampling).around(client.solve)
 
     def _files(self, owner: str) -> dict[str, Any]:
-        """A model's quantisation and its files' content. If they depend on others with no digest, it is this run's."""
+        """A model's settings and its files' content. If they depend on others with no digest, it is this run's."""
         models = {kind: model for kind in KNOWN_FILES if (model := self._models.get(f"{owner}.{kind}"))}
         found = {kind: model.get("sha256") or [model["name"], model["revision"]] for kind, model in models.items()}
-        found |= {"quantize": kind} if (kind := self._config.models[owner].quantize) else {}
+        found |= self._config.models[owner].model_dump(include=CHANGE_ANSWERS, exclude_none=True)
         is_adapter = KNOWN_FILES["adapter"] in models.get("model", {}).get("files", ())
         if "model" not in models or is_adapter or self._config.models[owner].trust_remote_code:
             return found | {"run": [self._run, owner]}

@@ -18,6 +18,7 @@ from mopd.base.order import PromptOrder, derive_seed
 from mopd.base.run_folder import check_writable, lock, read_document, scratch_path, to_json, write_document
 from mopd.base.terminal import progress_bar
 from mopd.config import DomainConfig, EvaluationConfig, HintConfig, RunConfig, TeacherConfig
+from mopd.config.models import CHANGE_ANSWERS
 from mopd.config.resolved import ResolvedConfig
 from mopd.config.teaching import teacher_of
 from mopd.data import Row, rows_by_domain
@@ -94,7 +95,7 @@ def generate(config: RunConfig, job: Job, out: Path) -> dict[str, Counter[str]]:
     with lock(scratch):
         teachers = sorted({part.teacher for part in parts} - {""})
         compared = _settings(config, job, [known.served_teacher(job.model)] if job.model else teachers)
-        compared["quantize"] = known.find_source(job.model)[0].quantize if job.model else None
+        compared |= known.find_source(job.model)[0].model_dump(include=CHANGE_ANSWERS) if job.model else {}
         claim_parts(scratch, compared, _models(known, job, teachers), config.named_code, config.on_change)
         unsaved = [part for part in parts if not part.path.exists()]
         total, prompts_left = (sum(len(part.places) for part in some) for some in (parts, unsaved))
@@ -163,7 +164,8 @@ def _settings(config: ResolvedConfig, job: Job, teachers: Iterable[str]) -> dict
     """The settings and the data that the answers depend on. Models are compared by content, and not by name."""
     wanted = ["seed", "domains.*", "sampling.*"]
     for name in filter(None, teachers):
-        wanted += [f"teachers.{name}.{key}" for key in ("engine.served_model", "engine.dtype", "quantize")]
+        wanted += [f"teachers.{name}.{key}" for key in ("engine.served_model", "engine.dtype", "processor.*")]
+        wanted += [f"teachers.{name}.{key}" for key in CHANGE_ANSWERS]
         wanted += [f"teachers.{name}.model"] * bool(config.teachers[name].address)
     settings = {
         key: value for key, value in meaning(config).items() if any(fnmatchcase(key, pattern) for pattern in wanted)

@@ -86,6 +86,8 @@ def test_an_interrupted_call_resumes_to_the_same_file_and_refuses_other_settings
         generate(config, Job(None, samples=3), out)
     with pytest.raises(InputError, match=r"whose teachers\.left\.quantize was different"):
         generate(make_config(tmp_path, brief, "teachers.left.quantize=int8"), job, out)
+    with pytest.raises(InputError, match=r"whose teachers\.left\.processor\.do_resize was different"):
+        generate(make_config(tmp_path, brief, "teachers.left.processor={do_resize: false}"), job, out)
     generate(config, job, out)
     # Of the six parts, only the one that failed and the one that was under way beside it are asked again.
     assert (len(calls), out.read_text()) == (8, whole.read_text())

@@ -119,6 +119,7 @@ def test_a_campaigns_runs_share_the_answers_of_the_same_files_settings_and_softw
         asked(frozen(f"student.tokenizer={models['left']}").base()),
         asked(frozen("rollout.engine.dtype=bfloat16").base()),
         *(asked(frozen("student.lora={}", f"student.quantize={kind}").base()) for kind in ("nf4", "int8")),
+        asked(frozen("student.processor={do_resize: false}").base()),
         asked(frozen("sampling.stop=['7']").base()),
         asked(frozen("sampling.chat_template_args={think: true}").base()),
         asked(frozen(packages={"torch": "3"}).base()),

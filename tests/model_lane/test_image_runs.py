@@ -10,6 +10,8 @@ import rig as rigging
 from engines.driving import use
 from image_passes import TOWER, conversations, learner_of
 from launch.whole_runs import assert_whole
+from launching import write_config
+from mopd.base.errors import InputError
 from mopd.config.config_file import load_config
 from mopd.engines.base import Query
 from mopd.samples.prompt import make_prompt
@@ -65,9 +67,8 @@ def test_the_sampler_agrees_with_the_trainer_after_every_update(tmp_path, monkey
         assert row["logprob_mismatch"] < 1e-5 and row["grad_norm"] > 0.01
 
 
-@pytest.mark.parametrize("kind", SEEING[1:2])
-def test_a_run_on_two_ranks_from_a_merge_trains_each_prompt_once_and_exports_what_it_served(tmp_path, train, kind):
-    student, teacher = (write_seeing(tmp_path / str(seed), kind, seed) for seed in (0, 1))
+def test_a_run_on_two_ranks_from_a_merge_trains_each_prompt_once_and_exports_what_it_served(tmp_path, train):
+    student, teacher = (write_seeing(tmp_path / str(seed), "qwen3_5", seed) for seed in (0, 1))
     settings = ["training.ranks=2", "training.updates=2", "training.max_lag=0", "student.merge.scale=0.1", TOWER]
     train(write_run(tmp_path, student, teacher), *settings)
     assert_whole(tmp_path / "run", updates=2, max_lag=0)
@@ -76,3 +77,10 @@ def test_a_run_on_two_ranks_from_a_merge_trains_each_prompt_once_and_exports_wha
     query = Query(make_prompt(chat, load_tokenizer(export)), response, np.zeros((4, 0), np.int32))
     expected = Plain(export).logprobs(chat, response)[range(4), response]
     np.testing.assert_allclose(use(engine, lambda: engine.score(query))[0], expected, atol=3e-5)
+
+
+def test_a_tower_cannot_be_trained_on_text_or_through_an_adapter(tmp_path, models, train):
+    with pytest.raises(InputError, match="no row has an image"):
+        train(write_config(tmp_path, models), TOWER)
+    with pytest.raises(InputError, match="an adapter leaves the tower frozen"):
+        train(write_config(tmp_path, models), TOWER, "student.lora.rank=4")

@@ -154,6 +154,8 @@ def check(
     contexts, readers = {}, dict[str, Readers]()
     for survey in surveys:
         check_student(survey.images, student.sees_images)
+    if config.training.train_tower and not config.has_images:
+        raise InputError("training.train_tower: no row has an image, so nothing would reach a tower; remove it")
     for name, contact in contacts.items():
         taught = [survey for survey in surveys if survey.use.teacher == name]
         teacher, tokenizer = check_teacher(contact, config.sampling, taught, only_plans)

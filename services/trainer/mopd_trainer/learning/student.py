@@ -62,8 +62,6 @@ class Student:
         self.tokenizer, self.mesh, self._choose_reach = tokenizer, mesh, choose_reach
         self._ranks = ranks = mesh.ranks
         self._trains_tower = training.train_tower
-        if training.train_tower and not has_images:
-            raise InputError("training.train_tower: no row has an image, so nothing would reach a tower; remove it")
         self.compute = _as_led(ranks, lambda: adopt_dtype(training.dtype, ranks.device, source))
         self._published = _as_led(ranks, lambda: pick_dtype(rollout.engine.dtype, ranks.device, source))
         # Whether a snapshot is the weights themselves, and must be written before they change.
