@@ -100,6 +100,7 @@ async def test_the_next_model_is_copied_while_one_works():
 @in_a_loop
 async def test_an_updates_calls_share_one_stay_however_late_its_client_sends_them(monkeypatch):
     monkeypatch.setattr(rota_module, "OVERTAKING_SECONDS", 0)
+    monkeypatch.setattr(rota_module, "LINGER_SECONDS", 0.25)
 
     async def client(name):  # It has one call in flight.
         for _ in range(5):
