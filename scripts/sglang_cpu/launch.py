@@ -2,9 +2,10 @@
 
 SGLang imports two packages that a dense text model never calls: the stand-ins for them can be imported, and raise if
 used. Its LoRA code and its record of routes ask for pinned memory, which needs a GPU and changes no result, so they get
-ordinary memory.
+ordinary memory. The library that unmaps a GPU's memory has a stand-in too, which spoils that memory instead.
 """
 
+import contextlib
 import functools
 import importlib.abc
 import importlib.machinery
@@ -12,9 +13,11 @@ import os
 import sys
 import tempfile
 import types
+import weakref
 
 import torch
 import transformers.utils.import_utils
+from torch.utils._python_dispatch import TorchDispatchMode
 
 ABSENT = {"torchvision", "sgl_kernel"}
 FLAGS = (
@@ -52,6 +55,43 @@ class Finder(importlib.abc.Loader):
         pass
 
 
+class Allocations(TorchDispatchMode):
+    """Notes the storage of each tensor that is made from no other."""
+
+    def __init__(self, note):
+        super().__init__()
+        self.note = note
+
+    def __torch_dispatch__(self, operation, kinds, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.is_cpu and not any(map(torch.is_tensor, args)):
+            self.note(result.untyped_storage())
+        return result
+
+
+class MemorySaver:
+    """As with torch_memory_saver, paused memory is unusable, and comes back empty unless its region has a backup."""
+
+    enabled = True
+    disable = staticmethod(contextlib.nullcontext)
+
+    def __init__(self):
+        self.regions, self.backups = weakref.WeakKeyDictionary(), {}
+
+    def region(self, tag, enable_cpu_backup=False):
+        return Allocations(lambda storage: self.regions.setdefault(storage, (tag, enable_cpu_backup)))
+
+    def pause(self, tag):
+        found = [(storage, kept) for storage, (own, kept) in self.regions.items() if own == tag]
+        self.backups[tag] = [(storage, storage.clone() if kept else None) for storage, kept in found]
+        for storage, _ in found:
+            storage.fill_(255)  # NaN, in every floating-point type
+
+    def resume(self, tag):
+        for storage, backup in self.backups.pop(tag):
+            storage.fill_(0) if backup is None else storage.copy_(backup)
+
+
 def unpinned(make):
     return functools.wraps(make)(lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs))
 
@@ -61,6 +101,8 @@ transformers.utils.import_utils.is_torchvision_available()  # It caches "no" bef
 sys.meta_path.append(Finder())
 IMAGES = "sglang.srt.multimodal.exact_gpu_image_preprocess"
 sys.modules[IMAGES] = Module(IMAGES)
+sys.modules["torch_memory_saver"] = saver = types.ModuleType("torch_memory_saver")
+saver.torch_memory_saver, saver.configure_subprocess = MemorySaver(), contextlib.nullcontext
 torch.Tensor.pin_memory = lambda tensor, *args, **kwargs: tensor
 torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
 torch.cuda.cudart = lambda: types.SimpleNamespace(cudaHostRegister=lambda *_: 0)

@@ -40,7 +40,7 @@ class SglangEngine:
         head = load_model_config(served.source).get_text_config(decoder=True).vocab_size
         self._banned = {str(i): -1e9 for i in range(head) if i not in self._tokenizer.tokens}
         self._routes = routes.RouteReader(served.source, server.url, info) if served.reports_routes else None
-        self._updated = False
+        self._updated = self._half_loaded = False
         self._adapters: dict[str, str] = {}  # the server's name for each; the student's is under ""
         self._adapter_version = 0
         self._calls: dict[str, str | None] = {}  # the adapter of each call in flight, by id
@@ -140,6 +140,14 @@ class SglangEngine:
                 with reading_version():
                     whole_files(folder)  # It may have been pruned while it was read.
 
+    async def release(self) -> None:
+        async with self._changed:
+            await self._changed.wait_for(lambda: not self._calls)
+        await self.server.release()
+
+    async def resume(self) -> None:
+        await self.server.resume(stay_paused=self._half_loaded)
+
     async def load_base(self, model: str) -> None:
         """Loads a whole model's own files, as version 0."""
         async with self._updating(drain=False):
@@ -194,7 +202,9 @@ class SglangEngine:
         """Pauses the server for new weights. If the block fails they may be half loaded, so it stays paused."""
         await self._hold(drain)
         await self.server.control("/pause_generation", mode="retract")
+        self._half_loaded = True
         yield
+        self._half_loaded = False
         self._updated = not self._served.lora  # An adapter's version is not the server's.
         await self.server.control("/continue_generation")
         await self._hold(False)

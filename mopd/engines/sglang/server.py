@@ -33,6 +33,11 @@ from mopd.rpc.retrying import Retries
 # for the trainer, which is not given rollout's `url`, and must know that no replica can restart its server.
 IN_POD_VARIABLE = "MOPD_SGLANG_IN_POD"
 LIVENESS_SECONDS = 10
+# Without the backup, a server would resume with empty weights. Its graphs are released only if a variable says so.
+TURNS_FLAGS = ["--enable-memory-saver", "--enable-weights-cpu-backup"]
+TURNS_VARIABLES = {"SGLANG_MEMORY_SAVER_CUDA_GRAPH": "1"}
+RELEASE, RESUME = "/release_memory_occupation", "/resume_memory_occupation"
+MOVES_WEIGHTS = ("/update_weights_from_disk", RELEASE, RESUME)
 
 
 class RefusedError(ValueError):
@@ -77,6 +82,7 @@ def server_arguments(config: SglangEngineConfig, served: Served, url: str, timeo
     flags = [part for name, value in options.items() if value is not None for part in (f"--{name}", value)]
     flags += ["--trust-remote-code"] * source.trust_remote_code
     flags += [routes.FLAG] * served.reports_routes
+    flags += TURNS_FLAGS * (served.takes_turns and not config.url)
     ranks = [served.lora.rank] if served.lora else [lora.read_adapter_config(a).r for a in served.adapters.values()]
     if ranks:
         flags += ["--enable-lora", "--max-lora-rank", max(ranks), "--lora-target-modules", "all"]
@@ -113,7 +119,8 @@ class SglangServer:
                 keys.flush()
                 command = self._config.command or (sys.executable, "-m", "sglang.launch_server")
                 arguments = server_arguments(self._config, served, self.url, self._timeouts)
-                await self._spawn([*command, *arguments, "--config", keys.name])
+                variables = TURNS_VARIABLES if served.takes_turns else {}
+                await self._spawn([*command, *arguments, "--config", keys.name], variables)
             deadline = time.monotonic() + self._timeouts.startup
             while not (await self._is_up() and await self._is_warm()):
                 if self._watching and self._watching.done():
@@ -168,13 +175,29 @@ class SglangServer:
         except (RefusedError, ConnectionError) as error:
             raise RunError(str(error)) from error
 
+    async def release(self) -> None:
+        """Frees the weights, the cache and the graphs. Someone else's server is on none of the run's GPUs.
+
+        The pause clears out abandoned requests, which would bar the release. It also tells `find_hang` to expect no
+        token: a released server that is not paused calls itself ready, and drops the probe's request.
+        """
+        if self._process:
+            await self.control("/pause_generation", mode="retract")
+            await self.control(RELEASE)
+
+    async def resume(self, stay_paused: bool) -> None:
+        if self._process:
+            await self.control(RESUME)
+            if not stay_paused:
+                await self.control("/continue_generation")
+
     async def _call(self, method: str, route: str, body: dict[str, Any] | None, key: str | None) -> Any:
         if self._session.closed:  # A teacher's caller tries again after this error, and not after aiohttp's.
             raise CrashError(f"the service has stopped using SGLang at {self.url}")
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
         # A long sample's candidates are megabytes of JSON, which pydantic writes faster than `json` does.
         data = None if body is None else to_json(body, fallback=methodcaller("tolist"))
-        setting = load_allowance(self._timeouts).setting if route == "/update_weights_from_disk" else "engine"
+        setting = load_allowance(self._timeouts).setting if route in MOVES_WEIGHTS else "engine"
         timeout = aiohttp.ClientTimeout(total=getattr(self._timeouts, setting))
         try:
             async with self._session.request(
@@ -225,9 +248,9 @@ class SglangServer:
             pass
         return True
 
-    async def _spawn(self, command: list[str]) -> None:
+    async def _spawn(self, command: list[str], variables: dict[str, str]) -> None:
         pipe, null = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
-        environment = {**server_environment(self._timeouts), **os.environ}
+        environment = {**server_environment(self._timeouts), **variables, **os.environ}
         try:
             self._process = await asyncio.create_subprocess_exec(
                 *command, stdin=null, stdout=pipe, stderr=asyncio.subprocess.STDOUT, limit=2**24, env=environment
