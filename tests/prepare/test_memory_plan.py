@@ -134,7 +134,7 @@ def test_offload_moves_the_moments_from_the_gpus_to_the_host(large):
     assert 2 * (before - after) == pytest.approx(host_bytes(offloaded)["optimiser"], rel=0.06)
     assert host_bytes(plain)["optimiser"] == 0
     assert warnings_of(plain, Hardware(5, H100, 40 * GIB)) == []
-    [warning, _] = warnings_of(offloaded, Hardware(5, H100, 40 * GIB))
+    [warning] = warnings_of(offloaded, Hardware(5, H100, 40 * GIB))
     assert "of host memory, and this machine has 40.0; switch off training.offload_optimizer" in warning
 
 

@@ -107,6 +107,22 @@ def test_the_host_holds_what_waits_and_the_copies_take_time(large):
     assert full.host["pinned trainer"] == full.checkpoint == pytest.approx(6 * WEIGHTS, rel=0.02)
 
 
+def test_a_teacher_has_a_cache_for_a_warm_up_that_mopd_may_choose(large):
+    def teacher(*overrides):
+        return estimate(large("strategy=auto", "sampling.max_tokens=512", *overrides)).gpus[0]["teachers.left"]
+
+    row = 1024 * 2 * 2 * 8192 * 2
+    # Its domain has 8 samples in an update. Only if the roles overlap are those of three under way at once.
+    for placement, rows in {"apart": 24, "turns": 8}.items():
+        one = [f"placement={placement}", *(f"domains.{name}.samples_per_update=1" for name in NAMES[2:])]
+        assert teacher(*one) - teacher(*one, "training.teacher_warmup=0") == pytest.approx(rows * row, rel=0.15)
+
+
+def test_a_host_too_small_only_for_what_passes_through_gets_a_warning(large):
+    [warning] = plan(large(), Hardware(1, 24 * GIB, 45 * GIB)).warnings
+    assert "of host memory, and this machine has 45.0" in warning
+
+
 def test_a_checkpoint_is_counted_where_the_trainer_would_stage_it(large):
     config = large("student.lora=null", "placement=turns")
     staged = [estimate(config, host=gib * GIB).host["checkpoint"] for gib in (300, 500)]
@@ -130,7 +146,7 @@ def test_quantised_weights_are_counted_at_their_size(large):
     [
         (24, None, ["placement=apart"], [{"placement"}]),
         (18, None, [], [{"cache_tokens"}, {"quantize"}]),
-        (24, 32 * GIB, [], [{"quantize", "cache_tokens", "prefetch", "activation_checkpointing"}]),
+        (24, 32 * GIB, [], [{"quantize"}]),
     ],
 )
 def test_a_run_that_cannot_fit_is_refused_with_settings_that_do(large, gib, host, overrides, keys):
@@ -140,7 +156,7 @@ def test_a_run_that_cannot_fit_is_refused_with_settings_that_do(large, gib, host
     options = list(map(shlex.split, re.findall("it fits with: (.*)", str(refusal.value))))
     assert [{re.search(r"(\w+)=", each)[1] for each in option} for option in options] == keys
     for option in options:
-        assert plan(large(*overrides, *option), hardware).warnings == []
+        assert plan(large(*overrides, *option), hardware).notes  # It is no longer refused.
 
 
 def test_check_plans_from_configs_and_tokenizers_alone(tmp_path, models, folder):

@@ -59,7 +59,7 @@ class TorchBackend(Backend[TorchEngineConfig]):
         cache = STATIC_ROOM * rows * shape.row_bytes(tokens, value) if shape.packs else growing
         widths = ACTIVATIONS + EXPERT_ACTIVATIONS * shape.experts_per_token
         one_layer = max(config.batch_tokens, tokens) * shape.width * widths * value
-        return cache + max(one_layer, (4 if rows else 2) * 4 * CHUNK_LOGITS["cuda"])
+        return cache + max(one_layer, 4 * 4 * CHUNK_LOGITS["cuda"])
 
     def check_machine(self, key: str) -> None:
         with blaming(f"{key}.engine.device"):

@@ -28,6 +28,7 @@ class Demand:
     sample_tokens: int  # in the longest
     waiting_bytes: int  # in the buffer or on the volume: the whole lag window, at full length
     questions: Counter[str]  # by teacher, the answers that it is asked for at once
+    warming: Counter[str]  # by teacher, those that it writes for one update, if there may be a warm-up
 
     @classmethod
     def of(cls, config: RunConfig, prompt_tokens: int) -> Self:
@@ -37,12 +38,14 @@ class Demand:
         routed = _route_bytes(config.student) if config.training.replay_routes else 0
         sample = (PROMPT_TOKEN_BYTES + routed) * prompt_tokens + (token + routed) * reply
         waiting = (config.training.max_lag + 1) * batch * sample
+        is_open = config.is_auto and config.teaching.distils and not config.is_set("training.teacher_warmup")
+        may_warm_up, warming = is_open or config.training.teacher_warmup, Counter[str]()
         for name, teacher in routes.items():  # A teacher answers the `eval` rows of its domains' tasks.
             if config.domains[name].task and config.domains[name].has("eval"):
                 questions[teacher] += (config.evaluation.max_prompts or 2**30) * config.evaluation.samples
-            if config.training.teacher_warmup and name in config.trained_domains:  # It writes the first samples too.
-                questions[teacher] += (config.training.max_lag + 1) * config.domains[name].samples_per_update
-        return cls(prompt_tokens + reply * config.needs_rollout, waiting * config.generates, questions)
+            if may_warm_up and name in config.trained_domains:
+                warming[teacher] += config.domains[name].samples_per_update
+        return cls(prompt_tokens + reply * config.needs_rollout, waiting * config.generates, questions, warming)
 
 
 def _route_bytes(student: ModelConfig) -> int:

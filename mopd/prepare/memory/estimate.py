@@ -136,7 +136,11 @@ class Planner:
         estimate.host["checkpoint"] = staged * (staged <= limits.STAGING_SHARE * memory)
         if (total := sum(estimate.host.values())) > memory:
             cure = "; switch off training.offload_optimizer, or use LoRA" if estimate.host["optimiser"] else ""
-            estimate.faults.append(
+            # The rest is an upper bound on what passes through.
+            lasting = sum(
+                size for purpose, size in estimate.host.items() if purpose.startswith(("pinned", "optimiser"))
+            )
+            (estimate.faults if lasting > memory else estimate.warnings).append(
                 f"The run needs about {total / GIB:.1f} GiB of host memory, and this machine has "
                 f"{memory / GIB:.1f}{cure}."
             )

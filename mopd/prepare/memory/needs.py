@@ -78,11 +78,12 @@ class Needs:
         assert isinstance(role.engine, EngineConfig), "an engine that has GPUs has a precision"
         student, can, value = topology.student, role.engine.capabilities, role.engine.value_bytes
         engines: list[tuple[ModelConfig, LoraConfig | None, int | None]] = []
+        updates = 1 + topology.overlaps * topology.training.max_lag  # whose samples may be under way at once
         for teachers in role.models:
             # An adapter that may change its base has a copy of its own, and the plain ones share another.
             alone = sum(map(self._is_alone, teachers.values())) if len(teachers) > 1 and can.applies_any_adapter else 0
-            source, requests = next(iter(teachers.values())).source, sum(self._demand.questions[n] for n in teachers)
-            engines += [(source, None, requests)] * (alone + (alone < len(teachers)))
+            requests = sum(self._demand.questions[n] + updates * self._demand.warming[n] for n in teachers)
+            engines += [(next(iter(teachers.values())).source, None, requests)] * (alone + (alone < len(teachers)))
         weights, working = [], []
         for source, adapter, most in engines or [(student, student.lora, None)]:
             shape = self._shape(module := self.outline(source, adapter))
