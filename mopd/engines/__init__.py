@@ -7,18 +7,21 @@ from contextlib import asynccontextmanager
 from mopd.config import TeacherEngineConfig, TimeoutsConfig
 from mopd.engines.backend import Backend, backend_of, in_process, load_in_process
 from mopd.engines.base import Engine, Generation, OtherModelError, Query, Request, Served
+from mopd.engines.sharing import Holder, holding
 from mopd.rpc.causes import first_cause
 
 __all__ = [
     "Backend",
     "Engine",
     "Generation",
+    "Holder",
     "OtherModelError",
     "Query",
     "Request",
     "Served",
     "backend_of",
     "create_engine",
+    "holding",
     "in_process",
     "load_in_process",
     "release",
@@ -31,7 +34,7 @@ async def create_engine(config: TeacherEngineConfig, served: Served, timeouts: T
 
 
 @asynccontextmanager
-async def running(engine: Engine) -> AsyncIterator[None]:
+async def running(engine: Engine | Holder) -> AsyncIterator[None]:
     """Runs the engine while the block lasts. Its end stops a server that was started."""
     try:
         async with asyncio.TaskGroup() as tasks:

@@ -9,6 +9,7 @@ from mopd.base.arrays import Array
 from mopd.base.order import derive_seed
 from mopd.data.row import Messages, Row, as_messages
 from mopd.engines.base import Generation, Generator, Request
+from mopd.engines.sharing import holding
 from mopd.environments import Turn
 from mopd.episodes.referee import Referee
 from mopd.episodes.toolbox import Toolbox, count_calls
@@ -38,6 +39,10 @@ class Player:
 
     async def play(self, referee: Referee, first: Request) -> Episode:
         """`first` is the request for the first turn. Its token limit and sampling settings apply to every turn."""
+        async with holding(self.engine):  # Otherwise another role could take the devices during each call of a tool.
+            return await self._play(referee, first)
+
+    async def _play(self, referee: Referee, first: Request) -> Episode:
         parts: list[Generation] = []  # replies, with what the environment said between them
         rewards: list[float] = []
         metrics: dict[str, float] = {}

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from mopd.base import turns
 from mopd.base.errors import MopdError
 from mopd.base.logs import log
 from mopd.base.run_folder import RunFolder, read_document, to_json, write_text
@@ -54,12 +55,13 @@ def scoring_merged_teachers(config: ResolvedConfig) -> Iterator[None]:
         frozen, routes = FrozenModels(config), config.teaching.routes
         names = [name for name in scored_domains(config.domains) if routes.get(name) in config.merged_teachers]
         clients = {name: TeacherClient(config.contacts[routes[name]]) for name in names}
-        if kept := {name: client for name, client in clients.items() if await frozen.keeps(client)}:
-            await frozen.score_teachers(kept, held_out_sets(config, "eval", kept))
+        async with turns.timeout(config.timeouts.evaluation):
+            if kept := {name: client for name, client in clients.items() if await frozen.keeps(client)}:
+                await frozen.score_teachers(kept, held_out_sets(config, "eval", kept))
 
     def work() -> None:
         with suppress(MopdError, TimeoutError):  # The run asks again, and reports the failure.
-            asyncio.run(asyncio.wait_for(answer(), config.timeouts.evaluation))
+            asyncio.run(answer())
 
     (thread := threading.Thread(target=work, name="teachers", daemon=True)).start()
     yield

@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from mopd.base import turns
 from mopd.base.arrays import Array
 from mopd.base.errors import RunError
 from mopd.base.run_folder import RunFolder, read_if_whole
@@ -72,7 +73,7 @@ class Trials:
         task = asyncio.create_task(work(Trial(RolloutClient(self.rollout_address, self.timeouts), opening.weights)))
         seconds = self.timeouts.startup + self.timeouts.evaluation
         try:
-            async with asyncio.timeout(seconds):
+            async with turns.timeout(seconds):
                 while not (await asyncio.wait([task], timeout=REOPEN_SECONDS))[0]:
                     await buffer.open(opening)
         except TimeoutError as error:

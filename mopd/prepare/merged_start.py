@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from mopd.base import turns
 from mopd.base.errors import InputError, RunError
 from mopd.base.logs import log
 from mopd.base.ownership import remove_files
@@ -135,9 +136,9 @@ def starting_student(config: ResolvedConfig) -> StudentConfig:
     if not config.student.merge:
         return base_student(config)
     locate, seconds = _locator(config), config.timeouts.startup + config.timeouts.evaluation
-    deadline = time.monotonic() + seconds
+    deadline = turns.clock() + seconds
     while not (folder := locate()).exists():
-        if time.monotonic() > deadline:
+        if turns.clock() > deadline:
             raise RunError(f"waited {seconds:g} s for the trainer to write {folder}; do they share a volume?")
         time.sleep(0.5)
     student = read_pins(config.output).pin_model("student", config.student)

@@ -12,11 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+from mopd.base import turns
 from mopd.base.errors import CrashError, MopdError, RunError
 from mopd.base.logs import log, log_as_json, set_level
 from mopd.base.run_folder import RunFolder, to_json
 from mopd.base.system import collect_seldom, kill_family
-from mopd.config import RunConfig
+from mopd.config import RunConfig, TeacherEngineConfig
 from mopd.config.config_file import load_config
 from mopd.rpc.causes import first_cause
 from mopd.rpc.channels import PORTS
@@ -72,6 +73,13 @@ def run_service(
         fail(error)
     # A thread that is inside a forward pass or a collective would hold up an ordinary exit.
     _exit(0)
+
+
+def join_turns(config: RunConfig, role: str, name: int, engine: TeacherEngineConfig | None = None) -> turns.Turn | None:
+    """This process's turn on the devices, if it needs one. A server that was running already is on none of them."""
+    if config.placement != "turns" or (engine and engine.capabilities.url):
+        return None
+    return turns.join(config.output, role, name, config.timeouts.startup + config.timeouts.batch)
 
 
 def fail(error: Exception) -> NoReturn:

@@ -10,12 +10,12 @@ Nothing here asks for a channel's state. Behind a proxy a channel is always read
 import asyncio
 import math
 import random
-import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import grpc
 
+from mopd.base import turns
 from mopd.base.errors import RunError
 from mopd.base.logs import log
 
@@ -75,8 +75,8 @@ class Retries:
 
     async def wait(self) -> bool:
         """Pauses after a failure, twice as long as the last time. Returns False at once if the time is up."""
-        self._deadline = min(self._deadline, time.monotonic() + self._seconds)
-        if time.monotonic() >= self._deadline:
+        self._deadline = min(self._deadline, turns.clock() + self._seconds)
+        if turns.clock() >= self._deadline:
             return False
         await asyncio.sleep(self._pause * random.uniform(0.75, 1.25))  # Jitter keeps callers from returning together.
         self._pause = min(2 * self._pause, self._longest)

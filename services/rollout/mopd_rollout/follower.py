@@ -1,11 +1,11 @@
 """Keeps a replica's engine at the version that the buffer names, and knows which one it holds."""
 
 import asyncio
-import time
 from collections.abc import Callable
 
 import prometheus_client
 
+from mopd.base import turns
 from mopd.base.errors import RunError
 from mopd.base.logs import log
 from mopd.config import TimeoutsConfig
@@ -58,13 +58,13 @@ class Follower:
         return held
 
     async def _load(self, weights: Weights) -> bool:
-        start, seconds = time.monotonic(), self._timeouts.batch
+        start, seconds = turns.clock(), self._timeouts.batch
         if begins := not self.weights or weights.incarnation != self.weights.incarnation:
             seconds = max(seconds, self._timeouts.startup)  # It comes from the volume, as slowly as a server's own.
             self._is_trial |= bool(self.start.trial_of)
         self.settled.clear()
         try:
-            async with asyncio.timeout(seconds):
+            async with turns.timeout(seconds):
                 if begins:
                     await self._student.begin(self.start)
                 route = "" if self.start.trial_of else await self._receiver.receive(weights)
@@ -84,7 +84,7 @@ class Follower:
         if self.start.trial_of:
             log.info("trial_loaded", incarnation=weights.incarnation, model=self.start.folder or "student.model")
         else:
-            LOAD_SECONDS.observe(time.monotonic() - start)
+            LOAD_SECONDS.observe(turns.clock() - start)
             VERSION.set(weights.version)
             log.info("weights_loaded", incarnation=weights.incarnation, version=weights.version, route=route)
         self._missing_since = None

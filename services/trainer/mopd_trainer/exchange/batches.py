@@ -4,6 +4,7 @@ import asyncio
 import time
 from contextlib import suppress
 
+from mopd.base import turns
 from mopd.base.errors import RunError
 from mopd.base.logs import log
 from mopd.config import TimeoutsConfig, TrainingConfig
@@ -80,8 +81,8 @@ class Batches:
         if not self._has_taken:  # The replicas and the teachers may still be loading.
             seconds, self._has_taken = max(seconds, self._timeouts.startup), True
         since = reported_at = time.monotonic()
-        deadline = since + seconds
-        while time.monotonic() < deadline:
+        deadline = turns.clock() + seconds
+        while turns.clock() < deadline:
             if not self._publisher.is_open:
                 await self._publisher.confirm()
             incarnation = self._publisher.weights.incarnation

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
+from mopd.base import turns
 from mopd.base.errors import RunError
 from mopd.base.logs import log
 from mopd.base.run_folder import RunFolder, to_json, write_text
@@ -118,7 +119,7 @@ class Evaluator:
         first = self._timeouts.startup + self._in_turn * self._timeouts.evaluation
         seconds = self._timeouts.evaluation + (0 if self._history.evaluations else first)
         try:
-            async with asyncio.timeout(seconds):
+            async with turns.timeout(seconds):
                 yield
         except TimeoutError as error:
             raise RunError(f"waited {seconds:g} s (timeouts.evaluation) for the evaluation of {whose}") from error
