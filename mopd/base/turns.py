@@ -177,6 +177,7 @@ def clock() -> float:
 async def timeout(seconds: float) -> AsyncIterator[None]:
     """`asyncio.timeout` by `clock`."""
     loop, end = asyncio.get_running_loop(), clock() + seconds
+    timer: asyncio.TimerHandle
 
     def check() -> None:
         nonlocal timer

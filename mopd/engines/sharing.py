@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, nullcontext
 from typing import Any, Protocol, cast
 
 from mopd.base.turns import POLL_SECONDS, Turn
@@ -35,16 +35,21 @@ class Holder:
         self.tenants: list[Tenant] = []
         self._users, self._used_at = 0, 0.0
         self._asked, self._resident = asyncio.Event(), asyncio.Event()
-        self._absence, self._absent_since = 0.0, time.monotonic()
+        self._absences = 0
 
     @property
     def takes_turns(self) -> bool:
         return self._turn is not None
 
     @property
-    def absence(self) -> float:
-        """The seconds in which its tenants could not work."""
-        return self._absence + (0 if self._resident.is_set() else time.monotonic() - self._absent_since)
+    def progress(self) -> int:
+        """It rises whenever its tenants cannot work, so that leases are renewed and callers go on waiting."""
+        self._absences += self.takes_turns and not self._resident.is_set()
+        return self._absences
+
+    def copying(self) -> AbstractContextManager[None]:
+        """Counts the block as time spent on copies."""
+        return self._turn.timing("copy") if self._turn else nullcontext()
 
     def share(self, engine: Engine) -> Engine:
         """The same engine, whose calls wait for the turn."""
@@ -68,16 +73,14 @@ class Holder:
             with turn.timing("wait"):
                 while not turn.try_take():
                     await asyncio.sleep(POLL_SECONDS)
-            with turn.timing("copy"):
+            with self.copying():
                 for tenant in self.tenants:
                     await tenant.resume()
-            self._absence = self.absence
             self._resident.set()
             await self._keep(turn)
-            self._absent_since = time.monotonic()
             self._resident.clear()
             self._asked.clear()
-            with turn.timing("copy"):
+            with self.copying():
                 for tenant in self.tenants:
                     await tenant.release()
             turn.give()
@@ -98,8 +101,7 @@ class _Shared:
 
     @property
     def progress(self) -> int:
-        """It rises during a wait for the turn, so that leases are renewed and callers go on waiting."""
-        return self._engine.progress + int(1000 * self.holder.absence)
+        return self._engine.progress + self.holder.progress
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("generate", "score", "load"):

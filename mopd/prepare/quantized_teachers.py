@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mopd import hub
+from mopd.base import turns
 from mopd.base.logs import log
 from mopd.base.run_folder import RunFolder, read_document
 from mopd.base.system import release_memory
@@ -48,11 +49,12 @@ def measure(config: ResolvedConfig) -> None:
     for name, teacher in Loadable(folder.start, config.timeouts.startup).teachers(teachers).items():
         tokenizer = Tokenizer.for_teacher(teacher, config.sampling)
         answers = _answers(config, name, tokenizer)
-        domains = compare(teacher, tokenizer, answers, pick_device(config.training.device))
+        with turns.borrowing():
+            domains = compare(teacher, tokenizer, answers, pick_device(config.training.device))
+            gc.collect()
+            torch.cuda.empty_cache()
         found[name] = {"quantize": teacher.quantize, "domains": domains}
         log.info("quantized_teacher", teacher=name, **found[name])
-        gc.collect()
-        torch.cuda.empty_cache()
         release_memory()
     add_to_manifest(folder, **{ENTRY: found})
 

@@ -17,7 +17,7 @@ from mopd.base.errors import CrashError, MopdError, RunError
 from mopd.base.logs import log, log_as_json, set_level
 from mopd.base.run_folder import RunFolder, to_json
 from mopd.base.system import collect_seldom, kill_family
-from mopd.config import RunConfig, TeacherEngineConfig
+from mopd.config import RunConfig
 from mopd.config.config_file import load_config
 from mopd.rpc.causes import first_cause
 from mopd.rpc.channels import PORTS
@@ -75,11 +75,12 @@ def run_service(
     _exit(0)
 
 
-def join_turns(config: RunConfig, role: str, name: int, engine: TeacherEngineConfig | None = None) -> turns.Turn | None:
-    """This process's turn on the devices, if it needs one. A server that was running already is on none of them."""
-    if config.placement != "turns" or (engine and engine.capabilities.url):
+def join_turns(config: RunConfig, role: str, name: int | None) -> turns.Turn | None:
+    """This process's turn on the devices, if roles take turns. `name` is its port or its rank, if it has one."""
+    if config.placement != "turns":
         return None
-    return turns.join(config.output, role, name, config.timeouts.startup + config.timeouts.batch)
+    patience = config.timeouts.startup + config.timeouts.batch
+    return turns.join(config.output, role, os.getpid() if name is None else name, patience)
 
 
 def fail(error: Exception) -> NoReturn:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mopd.base import turns
 from mopd.base.system import free_ports, usable_cores
 from mopd.config import RunConfig
 from mopd.config.config_file import build_config, dump_config
@@ -59,7 +60,9 @@ def share_cores(topology: Topology, cores: int, has_gpus: bool, scratch: Path) -
         if has_gpus or not topology.overlaps:
             # Roles that take turns each have every core, and so do those on GPUs, which seldom want them at once.
             # The number never changes, since it decides how sums round.
-            together = sum(sizes[other.key] for other in roles if other.kind == role.kind)
+            # For that reason, teachers that share a process at lag 0 count as they would apart.
+            peers = (other for other in roles if other.kind == role.kind)
+            together = sum(sizes[peer.key] * (1 if topology.may_lag else len(peer.models) or 1) for peer in peers)
             shared[role.key] = [_threads(max(1, cores // together))] * role.replicas
         else:
             shared[role.key] = [
@@ -83,7 +86,8 @@ def lay_out(topology: Topology, logs: Path, scratch: Path, gpu_count: int, shutd
         return [str(config), "--host", HOST, "--port", str(port), "--exit-with-stdin"]
 
     def environment_of(key: str, replica: int) -> dict[str, str]:
-        return threads[key][replica] | (_visible(gpus[key][replica]) if key in gpus else {})
+        shared = {turns.VARIABLE: str(scratch / "turns")} if topology.placement == "turns" else {}
+        return shared | threads[key][replica] | (_visible(gpus[key][replica]) if key in gpus else {})
 
     def add(kind: str, keys: Sequence[str], names: list[str], *extra: str) -> None:
         chosen = {name: next(ports) for name in names}

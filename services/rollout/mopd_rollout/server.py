@@ -10,16 +10,18 @@ from functools import partial
 import grpc
 import numpy as np
 
+from mopd.base import turns
 from mopd.base.errors import CrashError, InputError
 from mopd.base.run_folder import RunFolder
 from mopd.config import RunConfig
 from mopd.config.resolved import ResolvedConfig, resolve
 from mopd.data import stored_rows
 from mopd.data.image_store import share_through
-from mopd.engines import Engine, Query, Served, create_engine
+from mopd.engines import Engine, Holder, Query, Served, create_engine, running
 from mopd.episodes.answering import Answerer
 from mopd.prepare.merged_start import base_student, served_student
 from mopd.rpc.clients.buffer import BufferClient
+from mopd.rpc.process import join_turns
 from mopd.rpc.retrying import AwayError
 from mopd.rpc.serving import Context, Host
 from mopd.runs.decisions import read_pins
@@ -76,7 +78,8 @@ class RolloutService:
 
     async def _wait_for(self, wanted: Weights, exact: bool, context: Context) -> None:
         try:
-            held = await asyncio.wait_for(self._follower.wait_for(wanted.incarnation, wanted.version), self._patience)
+            async with turns.timeout(self._patience):
+                held = await self._follower.wait_for(wanted.incarnation, wanted.version)
         except TimeoutError:
             await context.abort(grpc.StatusCode.NOT_FOUND, f"waited {self._patience:g} s for version {wanted.version}")
         if exact and (held.version != wanted.version or wanted.incarnation not in (0, held.incarnation)):
@@ -92,16 +95,21 @@ async def serve(given: RunConfig, host: Host) -> None:
     source = await asyncio.to_thread(served_student, resolve(given))
     config = resolve(given, replace(read_pins(given.output), student=source))
     tokenizer = await asyncio.to_thread(Tokenizer, config.student, config.sampling)
+    is_attached = config.rollout.engine.capabilities.url  # Then its server is on none of the run's devices.
+    holder = Holder(None if is_attached else join_turns(config, "rollout", host.ports.grpc or None))
+    served = Served(source, tokenizer, config.student.lora, reports_routes=config.training.replay_routes)
     student = Student(
         config.rollout.engine,
-        Served(source, tokenizer, config.student.lora, reports_routes=config.training.replay_routes),
+        replace(served, takes_turns=holder.takes_turns),
         lambda served: create_engine(config.rollout.engine, served, config.timeouts),
         RunFolder(config.output),
         partial(base_student, given),
+        holder,
     )
     try:
-        await student.start()
-        await _serve(config, student, tokenizer, host)
+        async with running(holder):
+            await student.start()
+            await _serve(config, student, tokenizer, host)
     finally:
         await student.stop()
 

@@ -15,7 +15,7 @@ from mopd.base.run_folder import RunFolder, read_if_whole
 from mopd.base.system import release_memory
 from mopd.config import EngineConfig, ModelConfig
 from mopd.config.start import Start
-from mopd.engines import Backend, Engine, Served, backend_of
+from mopd.engines import Backend, Engine, Holder, Served, backend_of
 from mopd.rpc.retrying import AwayError
 from mopd.weights.route import UnavailableError
 
@@ -30,6 +30,7 @@ class Student:
         start_engine: Callable[[Served], Awaitable[Engine]],
         run: RunFolder,
         find_base: Callable[[], ModelConfig],
+        holder: Holder | None = None,
     ) -> None:
         """`find_base` gives `student.model` as it is loaded."""
         self._backend, self._url, self._served = backend_of(config), config.capabilities.url, served
@@ -40,11 +41,14 @@ class Student:
         self._engine: Engine | None = None
         self._running: asyncio.Task[None] | None = None
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.engine = cast(Engine, _Current(self))
+        self._holder = holder or Holder()
+        self._holder.tenants.append(current := cast(Engine, _Current(self)))
+        self.engine = self._holder.share(current)
 
     async def start(self) -> None:
         self._form = await asyncio.to_thread(_form, self._backend, self._served.source)
-        self._engine = await self._start_engine(self._served)
+        async with self._holder.held():
+            self._engine = await self._start_engine(self._served)
         self._running = asyncio.create_task(self._engine.run())
         self._running.add_done_callback(self._ended)
         await asyncio.sleep(0)  # An engine that is cancelled before it has run would keep its processes.
@@ -73,7 +77,8 @@ class Student:
         try:
             if await self._must_load(source, start):
                 self._model, self._has_moved = None, True
-                await self._load(source)
+                async with self._holder.held():
+                    await self._load(source)
                 self._model, self._has_version = source.model, False
         except (InputError, RunError, OSError):
             self._folder(start.folder)  # The trainer removes a trial's merge once other replicas have answered.
@@ -144,6 +149,11 @@ class _NoEngine:
     """What a replica's status and its leases read while an engine starts. Any other use has to be tried again."""
 
     busy, progress = True, 0
+
+    async def release(self) -> None:
+        """It has no memory."""
+
+    resume = release
 
     def __getattr__(self, name: str) -> Any:
         raise AwayError("the replica is stopping, or is starting its engine on another model")

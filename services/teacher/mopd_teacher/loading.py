@@ -10,10 +10,11 @@ from mopd.base.errors import InputError
 from mopd.base.run_folder import RunFolder
 from mopd.config import RunConfig, TeacherConfig
 from mopd.config.resolved import ResolvedConfig
-from mopd.engines import Engine, Served, create_engine, running
+from mopd.engines import Engine, Holder, Served, create_engine, running
 from mopd.episodes.answering import Answerer
 from mopd.models import fast_paths, lora
 from mopd.prepare.topology import by_model
+from mopd.rpc.process import join_turns
 from mopd.runs.served_models import check_served_model
 from mopd.text.tokenizer import Tokenizer
 from mopd_teacher.rota import Rota
@@ -30,9 +31,11 @@ def models_of(config: RunConfig, names: Sequence[str]) -> list[list[str]]:
     return models + [[name] for name in own if name not in config.teaching.active]
 
 
-def make_rota(config: RunConfig, names: Sequence[str]) -> Rota | None:
+def make_rota(config: RunConfig, names: Sequence[str], port: int) -> Rota | None:
+    if not _take_turns(config, names):
+        return None
     prefetches = all(config.teachers[name].engine.capabilities.prefetches for name in names)
-    return Rota(seats=2 if prefetches else 1) if _take_turns(config, names) else None
+    return Rota(2 if prefetches else 1, Holder(join_turns(config, "teacher", port or None)))
 
 
 async def load_teachers(
@@ -52,6 +55,8 @@ async def load_teachers(
             check_served_model(RunFolder(config.output), name, engine.served_model, is_service=True)
         return engine
 
+    if rota:
+        await stack.enter_async_context(running(rota.holder))
     for names, served in plans:
         starting = partial(start, names, replace(served, takes_turns=takes_turns))
         model = await rota.add(names[0], starting) if rota else None

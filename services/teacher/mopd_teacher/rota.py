@@ -16,7 +16,7 @@ from typing import NamedTuple
 import prometheus_client
 
 from mopd.base.logs import log
-from mopd.engines import Engine
+from mopd.engines import Engine, Holder
 
 # A client has only so many calls in flight, and sends the rest as those end. So an idle model keeps its seat this long.
 LINGER_SECONDS = 0.25
@@ -45,8 +45,10 @@ class Model:
 
 
 class Rota:
-    def __init__(self, seats: int) -> None:
-        self._seats = seats
+    def __init__(self, seats: int, holder: Holder | None = None) -> None:
+        """`holder` says when the seats are the teachers' at all, if they take turns with the other roles."""
+        self._seats, self.holder = seats, holder or Holder()
+        self.holder.tenants.append(self)
         self._models: list[Model] = []
         self._seated: list[Model] = []
         self._updates: dict[int, float] = {}
@@ -59,20 +61,27 @@ class Rota:
     def progress(self) -> int:
         """It also changes while the model at work waits for a tool or a reward, which have deadlines of their own."""
         self._pauses += any(model.calls and not model.engine.busy for model in self._seated)
-        return self._pauses + self.copies.total() + sum(model.engine.progress for model in self._models)
+        waits = self._pauses + self.holder.progress
+        return waits + self.copies.total() + sum(model.engine.progress for model in self._models)
 
     async def add(self, name: str, start: Callable[[], Awaitable[Engine]]) -> Model:
         """Starts a model's engine in a free seat. Add the models one at a time, before any call."""
-        if len(self._seated) == self._seats:
-            await self._seated.pop().engine.release()
-        self._models.append(model := Model(name, await start()))
-        self._seated.append(model)
+        async with self.holder.held():
+            if len(self._seated) == self._seats:
+                await self._seated.pop().engine.release()
+            self._models.append(model := Model(name, await start()))
+            self._seated.append(model)
         COPIES.labels(name)
         return model
 
     @asynccontextmanager
     async def turn(self, model: Model, update: int = 0) -> AsyncIterator[None]:
         """Waits until the model's engine may be called. The calls of one `update` never have to yield to each other."""
+        async with self.holder.held(), self._queued(model, update):
+            yield
+
+    @asynccontextmanager
+    async def _queued(self, model: Model, update: int) -> AsyncIterator[None]:
         admitted, now = asyncio.get_running_loop().create_future(), time.monotonic()
         model.waiting[admitted] = _Place(self._updates.setdefault(update, now) if update else now, now, update)
         if len(self._updates) > REMEMBERED_UPDATES:
@@ -137,9 +146,10 @@ class Rota:
 
     async def _seat(self, model: Model, leaving: Model | None = None) -> None:
         start, updates = time.monotonic(), {place.update for place in model.waiting.values()} - {0}
-        if leaving:
-            await leaving.engine.release()
-        await model.engine.resume()
+        with self.holder.copying():
+            if leaving:
+                await leaving.engine.release()
+            await model.engine.resume()
         self._seated.append(model)
         self._copying = None
         self.copies[model.name] += 1

@@ -105,7 +105,7 @@ async def serve(config: RunConfig, names: Sequence[str], host: Host) -> None:
             raise InputError(f"--name {name}: the config has no teachers.{name}.model")
     watch = await asyncio.to_thread(TeacherWatch, config.output, {name: config.teachers[name] for name in names})
     loadable = Loadable(RunFolder(config.output).start, config.timeouts.startup)
-    models, rota = models_of(config, names), make_rota(config, names)
+    models, rota = models_of(config, names), make_rota(config, names, host.ports.grpc)
     config = resolve(config, Plan(teachers=await asyncio.to_thread(loadable.teachers, watch.teachers)))
     async with AsyncExitStack() as engines:
         service = TeacherService(await load_teachers(config, models, rota, engines), rota)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mopd.base.run_folder import RunFolder, read_document
+from mopd.base.turns import Turn
 from mopd.config.division import ROWS, name_divisions
 from mopd.config.resolved import ResolvedConfig
 from mopd.config.start import START, Start
@@ -43,6 +44,7 @@ from mopd_trainer.records.history import History
 from mopd_trainer.records.model_card import model_card
 from mopd_trainer.records.record import Record
 from mopd_trainer.saver import Saver
+from mopd_trainer.tenancy import Tenancy
 from mopd_trainer.trainer import Follow, Trainer
 
 
@@ -53,8 +55,9 @@ def build_trainer(
     stop: threading.Event,
     host: Host | None,
     mirror: Mirror,
+    turn: Turn | None = None,
 ) -> Trainer:
-    """Only rank 0 has a `host`."""
+    """Only rank 0 has a `host`. Any `turn` must be held."""
     folder, training = RunFolder(config.output), config.training
     models = ModelWatch(config.output) if ranks.leads else None
     learner = build_learner(config, ranks, stop)
@@ -101,6 +104,7 @@ def build_trainer(
         follow=follow,
         learner=learner,
         saver=saver,
+        tenancy=Tenancy(turn, learner, checkpoints, record, stop),
         record=record,
         mirror=mirror,
         sft=sft,
@@ -172,7 +176,8 @@ def begin_incarnation(
         weights=Weights(incarnation=incarnation),
         domains=domains,
         updates=config.training.updates,
-        max_lag=config.training.max_lag,
+        # Roles that take turns would gain no time from samples that are stale.
+        max_lag=0 if config.placement == "turns" else config.training.max_lag,
         seed=config.seed,
         settings=json.dumps(settings) if settings else "",
         payload_bytes=math.ceil(config.buffer.max_mib * 2**20),

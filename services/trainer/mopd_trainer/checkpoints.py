@@ -62,6 +62,7 @@ class Checkpoints:
         self._folder, self._keep = folder, keep
         self._student, self._optimizer, self._ranks = learner.student, learner.optimizer, learner.student.mesh.ranks
         self._saving: _Saving | None = None
+        self.parked: dict[str, Any] | None = None  # what stands for `state` while the device is another role's
 
     def restore(self) -> History:
         """Loads the latest checkpoint that is whole, and only then sets the later ones aside."""
@@ -90,7 +91,7 @@ class Checkpoints:
         if self._saving and self._saving.update == update and not self._saving.commit:
             return
         self.settle()
-        state, is_read = self._state(), threading.Event()
+        state, is_read = self.parked or self.state(), threading.Event()
         if self._stage(state):
             is_read.set()
         thread = ThreadPoolExecutor(1, "checkpoint")
@@ -222,7 +223,7 @@ class Checkpoints:
         except Exception as error:  # A pickle may raise anything. Loading reports whatever this is not.
             if refused := refusal(path, error):
                 raise refused from error
-        state = self._state()
+        state = self.state()
         try:
             load_state(path, state, alone=self._ranks.count == 1)
         except dcp.CheckpointException as error:
@@ -246,7 +247,8 @@ class Checkpoints:
         sums = self._ranks.gather(sum(word_sum(local(tensor.detach())) for tensor in mine))
         return int(sum(sums[: self._student.mesh.shard_ranks]) % 2**32)
 
-    def _state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint keeps. The tensors are the learner's own."""
         if is_fresh := not self._optimizer.state:
             self._optimizer.zero_grad()  # While there are gradients, torch would give a fresh optimiser no state.
         optimizer = get_optimizer_state_dict(self._student.module, self._optimizer)

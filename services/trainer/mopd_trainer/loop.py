@@ -29,6 +29,7 @@ def train(trainer: Trainer) -> None:
                 trainer.checkpoint()
         trainer.follow(until_scraped)  # The last scores would otherwise end with this process.
         trainer.conclude()  # A ruined or empty run ends here, with no export.
+        trainer.tenancy.take()  # The export reads the weights.
     except MopdError as error:
         trainer.stop(error)  # Every rank gets here together.
         raise

@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 
+from mopd.base import turns
 from mopd.base.errors import CrashError, InputError, Interrupted, PeerLostError, RunError, SetbackError
 from mopd.base.logs import log
 from mopd.base.run_folder import TRAINER_LOCK, RunFolder, lock, read_document
@@ -22,7 +23,7 @@ from mopd.prepare import merged_start
 from mopd.prepare.checks.output import refuse_overwriting, refuse_starting_again
 from mopd.prepare.finished import mend_export
 from mopd.prepare.strategy import choosing
-from mopd.rpc.process import LAST_WORDS
+from mopd.rpc.process import LAST_WORDS, join_turns
 from mopd.rpc.serving import Context, Host, Ports
 from mopd.runs.clearing import remove_images, remove_payloads
 from mopd.runs.decisions import stored_choices, stored_plan
@@ -40,6 +41,7 @@ from mopd_trainer.loop import train
 from mopd_trainer.ranks import Ranks, is_lost_peer
 from mopd_trainer.records import gauges
 from mopd_trainer.records.record import Record
+from mopd_trainer.tenancy import wait_for_turn
 from mopd_trainer.trainer import Trainer
 from mopd_trainer.watchdog import Watchdog
 
@@ -69,7 +71,6 @@ def serve(config: RunConfig, ports: Ports, stop: threading.Event, watchdog: Watc
     try:
         # The watchdog ends a hung rank before a collective gives up, and says more.
         ranks = Ranks.join(config.training.device, 2 * (timeouts.startup + timeouts.watchdog))
-        ranks.on_meeting = watchdog.beat
         Rank(config, ranks, stop, watchdog).run(ports)
     except RuntimeError as error:
         if is_lost_peer(error):
@@ -86,6 +87,7 @@ class Rank:
         threading.Thread(target=self._loop.run_forever, name="background", daemon=True).start()
         self._record: Record | None = None
         self._updates = config.training.updates
+        self._turn, ranks.on_meeting = join_turns(config, "trainer", ranks.rank), self._beat
 
     def run(self, ports: Ports) -> None:
         host = self._open(ports) if self._ranks.leads else None
@@ -100,6 +102,11 @@ class Rank:
             remove_versions(self._folder)
             remove_payloads(self._folder)
             remove_images(self._folder)
+
+    def _beat(self) -> None:
+        self._watchdog.beat()
+        if self._turn:
+            self._turn.beat()
 
     def _open(self, ports: Ports) -> Host:
         def status() -> dict[str, Any]:
@@ -150,7 +157,9 @@ class Rank:
 
     def _train(self, host: Host | None) -> None:
         config = self._resolve()
-        trainer = build_trainer(config, self._ranks, self._follow, self._stop, host, self._mirror)
+        if self._turn:
+            wait_for_turn(self._turn, self._ranks, self._stop)
+        trainer = build_trainer(config, self._ranks, self._follow, self._stop, host, self._mirror, self._turn)
         record = self._record = trainer.record
         record.on_phase = self._watchdog.enter
         record.spend("startup", time.time() - psutil.Process().create_time())
@@ -180,7 +189,8 @@ class Rank:
 
         async def bounded() -> None:
             try:
-                await asyncio.wait_for(asyncio.to_thread(work), seconds)
+                async with turns.timeout(seconds):
+                    await asyncio.to_thread(work)
             except TimeoutError:
                 raise CrashError(f"waited {seconds:g} s for {self._folder.root}, the data or the mirror") from None
 

@@ -25,6 +25,7 @@ from mopd_trainer.records.metrics import describe_update
 from mopd_trainer.records.record import Record
 from mopd_trainer.saver import Saver
 from mopd_trainer.setbacks import Setbacks
+from mopd_trainer.tenancy import Tenancy
 
 # Rank 0 awaits the work, and every rank gets its result.
 Follow = Callable[[Callable[[], Coroutine[Any, Any, Any]]], Sequence[bytes]]
@@ -44,6 +45,7 @@ class Trainer:
     follow: Follow
     learner: Learner
     saver: Saver
+    tenancy: Tenancy
     record: Record
     mirror: Mirror
     sft: sft_rows.SftRows | None  # where batches come from, unless the student samples them
@@ -74,6 +76,8 @@ class Trainer:
         return self._evaluating is not None or bool(self.ranks.gather(self._history.best() == self.update)[0])
 
     def take(self, update: int) -> Batch:
+        if not self.sft:
+            self.tenancy.give()
         if self._evaluating is not None:
             with self.record.timing("wait"):
                 if batch := self._take_early(update, update - 1 - self._evaluating):
@@ -87,6 +91,7 @@ class Trainer:
     def learn(self, update: int, batch: Batch) -> None:
         self._check_models()
         self.saver.poll()
+        self.tenancy.take()
         try:
             with self.record.timing("train"):
                 step = self.learner.step(update, batch.groups)
@@ -99,7 +104,7 @@ class Trainer:
             self._write_samples(update, batch.groups)
         self.record.note_fast_paths(group[0].fast_paths for group in batch.groups)
         row = describe_update(update, batch.groups if self.ranks.leads else [], step)  # Only rank 0 writes it.
-        self.record.add(row, MessageToDict(batch.progress))
+        self.record.add(row | self.tenancy.figures(), MessageToDict(batch.progress))
         self._go_back(update, self.record.health.ruin if self.ranks.leads else None)
         self.saver.poll()
 
@@ -109,6 +114,7 @@ class Trainer:
         It does nothing during an evaluation, whose end publishes the version of that time.
         """
         if (to_evaluate or not self.sft) and self._published != self.update and self._evaluating is None:
+            self.tenancy.take()
             with self.record.timing("publish"):
                 # Whichever way rank 0 copies the weights, a snapshot makes the other ranks' part of the gathering.
                 sender = self.exchange and self.exchange.publisher.sender
@@ -123,11 +129,12 @@ class Trainer:
             self._end_evaluation()
             self.publish(to_evaluate=True)
             with self.record.timing("evaluate"):
-                losses = dict(zip(self.replies, self.learner.losses(self.replies), strict=True))
+                losses = self._losses() if self.replies else {}
                 self._lead(lambda exchange: exchange.begin_evaluation(losses))
             self._evaluating, overlaps = self.update, self.training.overlap_evaluation
             may_be_last = self.update == self.record.last_update or (self.may_stop and self.update > 0)
-            if may_be_last or not (self.ranks.device.type == "cuda" if overlaps is None else overlaps):
+            overlaps = self.ranks.device.type == "cuda" if overlaps is None else overlaps
+            if may_be_last or self.tenancy.takes_turns or not overlaps:
                 self._end_evaluation()
 
     def stop_if_reached(self) -> None:
@@ -141,6 +148,8 @@ class Trainer:
     def begin_checkpoint(self) -> None:
         """Starts to write the current version's tensors. `checkpoint` must follow before the next update."""
         self._end_evaluation()
+        if not self.sft:
+            self.tenancy.give()  # Or the next role would wait for the disk.
         self.saver.begin()
 
     def checkpoint(self) -> None:
@@ -175,6 +184,10 @@ class Trainer:
         """Whether an earlier version's evaluation has not ended."""
         return self._evaluating not in (None, self.update)
 
+    def _losses(self) -> dict[Sample, float]:
+        self.tenancy.take()
+        return dict(zip(self.replies, self.learner.losses(self.replies), strict=True))
+
     def _take_early(self, update: int, lag: int) -> Batch | None:
         """The batch, if it can be trained on before the evaluation ends. `lag` counts from the evaluated version."""
         if self.sft:
@@ -188,6 +201,7 @@ class Trainer:
 
     def _end_evaluation(self) -> None:
         if (version := self._evaluating) is not None:
+            self.tenancy.give()
             with self.record.timing("evaluate"):
                 self._lead(Exchange.end_evaluation)
             self._evaluating = None

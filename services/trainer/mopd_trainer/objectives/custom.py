@@ -14,7 +14,7 @@ from mopd_trainer.objectives.tokens import Loss, Tokens
 TAKEN = frozenset(
     "update loss grad_norm learning_rate skipped reward equal_reward_groups max_lag mean_lag truncated samples tokens "  # noqa: SIM905
     "mixed_versions stage_seconds seconds seconds_by_phase domains weight metrics reverse_kl logprob_mismatch "
-    "teacher_warmup route_mismatch expert_balance expert_layers".split()
+    "teacher_warmup turn_seconds route_mismatch expert_balance expert_layers".split()
 )
 
 

@@ -3,7 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-PHASES = {"train": "trainer", "publish": "weights", "evaluate": "evaluation", "checkpoint": "checkpoints"}
+PHASES = {
+    "train": "trainer",
+    "publish": "weights",
+    "evaluate": "evaluation",
+    "checkpoint": "checkpoints",
+    "turn": "turns",
+}
 # A trainer that waits for less than this share of its time is kept busy, and faster sampling would gain little.
 LITTLE_WAIT = 0.2
 
