@@ -70,7 +70,9 @@ def compare(
         if adapter := lora.fetch_adapter(teacher):
             module = lora.load_alone(module, adapter)
         _lend_blocks(module, device)
-        model = CausalModel(module, tokenizer.known, pack=False)
+        model = CausalModel(module, tokenizer.known, pack=False, processor=tokenizer.processor)
+        if model.vision:
+            model.vision.keeps = False  # The tower is about to be quantised too.
         originals = {domain: _states(model, pairs) for domain, pairs in answers.items()}
     return {domain: _distance(model, _states(model, pairs), originals[domain]) for domain, pairs in answers.items()}
 

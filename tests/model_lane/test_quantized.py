@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,14 +12,19 @@ import torch
 from architectures import write_architecture
 from cuda_stand_ins import use_graphs
 from engines.driving import generate, use
+from image_passes import conversations
 from launching import read_json, read_lines, write_config
 from models.quantized import KINDS, by_transformers, chosen, library_layers, query, teacher_engine
 from models.storage import load
 from mopd.base.errors import InputError
-from mopd.engines import Request
+from mopd.config import TeacherConfig
+from mopd.engines import Query, Request
 from mopd.models import fast_paths, quantization
-from mopd.samples.prompt import Prompt
+from mopd.models.batch import Pair
+from mopd.prepare.quantized_teachers import compare
+from mopd.samples.prompt import Prompt, make_prompt
 from support import ids, load_tokenizer, merged_by_peft
+from vision_models import write_seeing
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QLORA = ["student.quantize=nf4", "student.lora.rank=4"]
@@ -45,6 +51,18 @@ def test_other_families_have_the_layers_and_the_answers_of_transformers(tmp_path
     assert set(quantization.layers_of(module)) == set(map(module.get_submodule, library_layers(theirs)))
     for request, answer in zip(requests, generate(engine, requests), strict=True):
         np.testing.assert_allclose(answer.logprobs, chosen(theirs, query(request.prompt, answer.tokens)), atol=2e-4)
+
+
+def test_the_distance_from_the_original_includes_a_towers(tmp_path):
+    write_seeing(path := tmp_path / "model", "smolvlm")
+    tokenizer, chat = load_tokenizer(str(path)), conversations(tmp_path / "pictures")[0]
+    prompt, token = make_prompt(chat[:-1], tokenizer), np.array([9], np.int32)
+    everything = Query(prompt, token, np.arange(len(tokenizer.known), dtype=np.int32)[None])
+    engines = [teacher_engine(str(path), kind) for kind in ("nf4", None)]
+    ours, theirs = (use(engine, partial(engine.score, everything))[1] for engine in engines)
+    teacher = TeacherConfig(model=str(path), quantize="nf4")
+    found = compare(teacher, tokenizer, {"a": [Pair(prompt, token)]}, torch.device("cpu"))
+    assert found["a"]["kl"] == pytest.approx((np.exp(ours) * (ours - theirs)).sum(), rel=1e-3)
 
 
 @pytest.mark.parametrize("kind", KINDS)
