@@ -120,6 +120,8 @@ def load_module(source: ModelConfig, dtype: torch.dtype | str, **options: Any) -
         module.all_tied_weights_keys = {}
         setattr(module, FALSELY_TIED, True)
     note_unloaded(module, report["unexpected_keys"])
+    for part in module.modules() if getattr(module, "is_loaded_in_4bit", False) else ():
+        part.support_avx512bf16_for_cpu = False  # bitsandbytes' kernel for such CPUs has no gradient.
     return module
 
 

@@ -72,6 +72,13 @@ def test_the_sampler_agrees_with_the_trainer_on_a_quantised_base(tmp_path, model
     assert all(".lora_" in name for file in tmp_path.glob("run/2/*.safetensors") for name in load_file(file))
 
 
+def test_a_model_that_bitsandbytes_stored_has_a_gradient_after_a_pass_without_one(tmp_path):
+    by_transformers(write_model(tmp_path / "plain", hidden_size=64), "nf4").save_pretrained(tmp_path / "stored")
+    layer = hub.load_module(ModelConfig(model=str(tmp_path / "stored")), torch.float32).model.layers[0].mlp.up_proj
+    layer(inputs := torch.ones(2, 64))
+    assert torch.autograd.grad(layer(inputs.requires_grad_()).sum(), inputs)[0].any()
+
+
 def test_adapters_share_a_quantised_base(tmp_path, models):
     adapters = {name: write_adapter(tmp_path / name, models["student"], seed) for seed, name in enumerate("ab")}
     engine = teacher_engine(models["student"], "nf4", adapters)
