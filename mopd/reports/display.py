@@ -83,7 +83,7 @@ def _is_scored(trial: Mapping[str, Any]) -> bool:
 
 def describe_quantized(summary: Mapping[str, Any]) -> list[str]:
     return [
-        f"{domain}: in {teacher['quantize']}, teacher {name} is {figures['kl']:.4f} nats a token from its original "
+        f"{domain}: in {teacher['quantize']}, teacher {name} is {figures['kl']:.2g} nats a token from its original "
         f"(KL), with the same top token at {percent(figures['same_top_token'])} of {figures['tokens']:,} positions."
         for name, teacher in summary.get("quantized", {}).items()
         for domain, figures in teacher["domains"].items()

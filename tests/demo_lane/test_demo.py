@@ -75,7 +75,7 @@ def test_an_adapter_on_a_quantised_base_gains_the_skills_of_quantised_teachers(c
     out = checkout / "runs/demo"
     quantized = ["student.quantize=nf4", "teachers.countdown.quantize=int8", "teachers.graph_color.quantize=nf4"]
     adapter = ["student.lora={}", "training.learning_rate=3e-3", "training.eval_every=0"]
-    check_demo(out, mopd("demo", "--out", out, *quantized, *adapter, seconds=1400).stdout, "candidate", 0.8)
+    check_demo(out, mopd("demo", "--out", out, *quantized, *adapter, seconds=1400).stdout, "candidate", 0.90)
 
 
 def check_demo(out, printed, objective, target):

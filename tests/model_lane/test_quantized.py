@@ -97,8 +97,8 @@ def test_a_run_on_two_ranks_reports_resumes_on_one_and_exports_for_the_original_
     assert len(rows) == 3 and max(row["logprob_mismatch"] for row in rows) < 1e-4
     assert read_json(run / "summary.json")["quantized"] == first
     assert (list(first), list(first["left"]["domains"])) == (["left"], ["a"])
-    assert 0 < first["left"]["domains"]["a"]["kl"] < 0.01
-    assert "in int8, teacher left is 0.00" in (run / "report.html").read_text()
+    assert 0 < (kl := first["left"]["domains"]["a"]["kl"]) < 0.01
+    assert f"in int8, teacher left is {kl:.2g} nats" in (run / "report.html").read_text()
     merged = merged_by_peft(load(models["student"]), run / "adapter")
     torch.testing.assert_close(load(run / "model").state_dict(), merged.state_dict())
     assert not merged.model.layers[0].mlp.up_proj.weight.equal(
