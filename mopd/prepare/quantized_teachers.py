@@ -114,7 +114,8 @@ def _lend_blocks(module: nn.Module, device: torch.device) -> None:
 
     def drop(*_: object) -> None:
         while on_host:
-            tensor, tensor.data = on_host.popitem()
+            tensor, values = on_host.popitem()
+            tensor.data = values
 
     for tensor in set(tensors(module)).difference(*map(tensors, blocks(module))):
         tensor.data = tensor.data.to(device)

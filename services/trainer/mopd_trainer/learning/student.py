@@ -91,15 +91,15 @@ class Student:
             self._reach = lora.Reach(tuple(tokens), reaches_experts)
             with quantization.afterwards(module := hub.skeleton(source, held, tied), source.quantize, ranks.device):
                 self.module = self._prepare(module)
-            values = values and quantization.quantized_values(self.module, values, ranks.device)
+            read = quantization.quantized_values(self.module, values, ranks.device) if values else None
             self._root = sharding.Root(self.module)
             # Which layouts loading changed, so that what is published has the checkpoint's own.
             self.module._weight_conversions = getattr(begun, "_weight_conversions", None)
             experts = divide_experts(self.module, mesh.experts) if mesh.experts else []
             # The ranks have different numbers of images, so they cannot gather a tower's layers together.
             layered = self.module.get_decoder() if has_images else None
-            sharding.shard(self._root, values, mesh, self.compute, experts, layered)
-            del stored, values, begun
+            sharding.shard(self._root, read, mesh, self.compute, experts, layered)
+            del stored, values, read, begun
             release_memory()
         together = Lockstep(ranks.gather)
         with torch.no_grad():
