@@ -3,11 +3,11 @@
 import asyncio
 import json
 import shutil
+from copy import deepcopy
 
 import numpy as np
 import pytest
 from PIL import Image as Pillow
-from vision_models import LETTERS, Plain, write_picture, write_seeing
 
 import mopd
 from mopd.base.errors import InputError
@@ -25,6 +25,7 @@ from mopd.samples.sample import Sample
 from mopd.v1.generation_pb2 import Questions
 from rig import teacher_client, teacher_service
 from support import write_model, write_rows
+from vision_models import LETTERS, Plain, write_picture, write_seeing
 
 CPU = {"engine": {"device": "cpu", "dtype": "float32"}}
 TRAINING = {"updates": 2, "learning_rate": 1e-3, "device": "cpu", "dtype": "float32"}
@@ -70,7 +71,9 @@ def test_a_distillation_with_a_teacher_of_images_and_one_of_text(tmp_path, tree,
 
 def test_a_teacher_of_text_is_refused_for_images_and_a_large_image_counts_in_the_context(tmp_path, tree):
     with pytest.raises(InputError, match=r"shown\.jsonl, line 1: .*teacher ear reads only text"):
-        check(build_config(tree, ["domains.shown.teacher=ear", "domains.shown.holdout=null"], "test", tmp_path))
+        check(
+            build_config(deepcopy(tree), ["domains.shown.teacher=ear", "domains.shown.holdout=null"], "test", tmp_path)
+        )
     write_picture(tmp_path / "pictures/7.png", 7, (160, 160))
     overrides = ["sampling.context=60", "student.processor={size: {shortest_edge: 64, longest_edge: 99999}}"]
     with pytest.raises(InputError, match=r"shown\.jsonl, line 8: its 4\d\d tokens do not fit a context of 60"):
