@@ -164,4 +164,4 @@ def _too_many() -> ValueError:
 
 @functools.lru_cache(maxsize=256)
 def _image_columns(columns: tuple[str, ...]) -> list[str]:
-    return [column for column in columns if column.lower() in ("image", IMAGES)]
+    return [column for column in columns if column in ("image", IMAGES, "Image", "Images")]

@@ -12,7 +12,7 @@ import numpy as np
 from mopd.base.errors import InputError
 from mopd.data.image_rows import ASKING
 from mopd.data.images import MARK, images_of
-from mopd.data.row import Row, as_messages
+from mopd.data.row import Messages, Row
 
 
 @dataclass(frozen=True)
@@ -72,14 +72,17 @@ def prompt_hash(row: Row, seed: int = 0) -> int:
     An image counts by its digest.
     """
     try:
-        messages = [message for message in as_messages(row.prompt) if message["role"] != "system"]
-        text = " ".join([message["content"] for message in messages])
-        if MARK in text:
-            text += "".join(f" {image.digest}" for image in images_of(messages))
+        text = said if isinstance(said := row.prompt, str) else _asked(said)
     except InputError:  # An environment's row has no prompt, and any other row's fault is reported by the checks.
         text = json.dumps({key: str(value) for key, value in row.fields.items() if value is not None}, sort_keys=True)
     words = f"{seed} {' '.join(text.casefold().split())}"
     return int.from_bytes(hashlib.blake2b(words.encode(errors="surrogatepass"), digest_size=8).digest())
+
+
+def _asked(said: Messages) -> str:
+    messages = [message for message in said if message["role"] != "system"]
+    text = " ".join([message["content"] for message in messages])
+    return " ".join([text, *(image.digest for image in images_of(messages))]) if MARK in text else text
 
 
 def digest_images(rows: Iterable[Row]) -> str | None:

@@ -56,7 +56,7 @@ def bounded_lines(name: str, text: IO[str]) -> Iterator[str]:
 
 
 def _names_images(page: bytes) -> bool:
-    return b"MAGE" in page or (b"mage" in page and page.count(b"mage") > page.count(b" image"))
+    return b"mage" in page and page.count(b"mage") > page.count(b" image")
 
 
 class _Page(NamedTuple):
@@ -125,7 +125,7 @@ class Rows(Sequence[Row]):
 
     def _read(self, page: _Page, part: slice, texts: Iterable[dict[str, str]]) -> Iterator[Row]:
         for (place, fields), rendered in zip(self._parse(page, part), texts, strict=False):
-            yield self._shaper.row(page.file, place, fields, rendered)
+            yield self._shaper.row(page.file, place, fields, rendered, page.names_images)
 
     def _parse(self, page: _Page, part: slice) -> Iterable[tuple[str, dict[str, Any]]]:
         with self._lock:

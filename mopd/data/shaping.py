@@ -98,8 +98,11 @@ class Shaper:
             "correct the template, or the names of the file's columns"
         )
 
-    def row(self, file: str, place: str, fields: dict[str, Any], texts: dict[str, str]) -> Row:
-        """`texts` receives what the templates make of the row. If it has that already, they are not rendered."""
+    def row(self, file: str, place: str, fields: dict[str, Any], texts: dict[str, str], may_show: bool) -> Row:
+        """`texts` receives what the templates make of the row. If it has that already, they are not rendered.
+
+        Without `may_show`, its messages are known to have no images, and are not searched.
+        """
         where = f"{file}, {place}"
         try:
             columns = self._columns_of_images(fields) if _media_columns(tuple(fields)) else []
@@ -113,7 +116,7 @@ class Shaper:
             if not fields.keys().isdisjoint(self._other_names):
                 adopt(fields, self._other_names)
             self._from_other_layouts(fields)
-            if columns or self.names_images or has_own_images(fields):
+            if columns or self.names_images or (may_show and has_own_images(fields)):
                 self._attach_images(file, fields, columns)
         except ValueError as error:
             raise InputError(f"{where}: {error}") from error
