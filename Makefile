@@ -24,6 +24,7 @@ demo: setup
 test: setup
 	scripts/need.sh redis-server
 	scripts/need.sh weed seaweedfs
+	scripts/need.sh helm kubernetes-helm
 	.venv/bin/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 # Every lane, one after another, even if one fails. The cluster and monitoring lanes need what their targets say.

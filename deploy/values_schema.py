@@ -124,6 +124,7 @@ def render_facts() -> str:
         "extrapolate": ExtrapolateConfig.model_construct().model_dump(),
         "engines": {engine.type: engine.model_dump(mode="json") for engine in engines},
         "engines_without_weights": [engine.type for engine in engines if not engine.capabilities.has_weights],
+        "engines_that_take_turns": [engine.type for engine in engines if engine.capabilities.takes_turns],
         "collective_routes": [name for name, route in weight_routes.BUILT_IN.items() if route.collective],
         "references": {"suffix": REFERENCE_SUFFIX, "shared": sorted(SHARED_WITH_REFERENCE)},
         "buffer": {

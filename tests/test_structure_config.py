@@ -30,7 +30,7 @@ COMMANDS = {
     "mopd.launch.cluster": "plan shipping",
     "mopd.launch.doctor": "report trials",
     "mopd.launch.local": "launcher layout run",
-    "mopd.launch.pods": "chart_values check gpus sglang_files trainer",
+    "mopd.launch.pods": "chart_values check companions gpus sglang_files trainer",
     "mopd.prepare": "finished merged_start",
     "mopd.prepare.checks": "check showing",
 }

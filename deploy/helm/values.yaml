@@ -57,16 +57,16 @@ defaults:
   affinity: {}
   # The chart adds the GPUs to these. torch starts a thread for each CPU of the limit, or else of the request.
   resources: {}
-  labels: {}  # Set on the Job or Deployment and on its pods. Kueue's queue name goes here.
+  labels: {}  # Set on the Job or Deployment and on its pods. For Kueue, set kueue.x-k8s.io/queue-name under `workers`.
   annotations: {}  # Set on the Job or Deployment and on its pods.
-  schedulerName: ""
+  schedulerName: ""  # For Volcano, set this under `workers`.
   priorityClassName: ""
   runtimeClassName: ""  # Set this to nvidia under `workers` if NVIDIA's container runtime is not the nodes' default.
   imagePullSecrets: []  # The names of existing Secrets.
   serviceAccountName: ""  # An existing service account to use instead of the one that the chart creates for the role.
   serviceAccountAnnotations: {}  # Set on the service account that the chart creates, for example for a cloud identity.
   env: []
-  envFrom: []
+  envFrom: []  # For example, a Secret with the keys of an object store or of Weights & Biases.
   volumes: []  # For example, an existing claim: [{name: data, persistentVolumeClaim: {claimName: data}}]
   volumeMounts: []
   shmSize: ""  # The size of /dev/shm. It is held in memory, and counts toward the pod's memory use.
@@ -85,6 +85,8 @@ workers:
   shmSize: 1Gi
 
 # Pod settings for each role. These four also accept `gpus`, which overrides the number of GPUs in each pod.
+# With `placement: turns`, rollout and the teachers run in the trainer's pod, and it takes only their `env`, `envFrom`,
+# `volumes` and `volumeMounts`. A teacher at a server keeps its own pod.
 trainer:
   nodes: 1  # The number of trainer pods. It must divide the config's `training.ranks` evenly.
 rollout: {}
@@ -92,11 +94,13 @@ rollout: {}
 # Only the pod of a teacher whose engine is `openai` receives it.
 teacher: {}  # Applies to every teacher.
 # Applies to single teachers, by their names in the config. Adapters on one base share their pods, as do equal reference
-# models. Those pods are named after the first teacher in alphabetical order, and take the settings of each in that order.
+# models and teachers that take turns. Those pods are named after the first teacher in alphabetical order, and take the
+# settings of each in that order.
 teachers: {}
 
 # A rollout replica or teacher whose engine is `sglang` runs SGLang in a second container. That container gets the role's
-# GPUs, resources, environment and mounts.
+# GPUs, resources, environment and mounts. Its arguments are in its /tmp/sglang-start/settings.json. One that takes turns
+# runs in mopd's container instead; see docs/deployment.md#roles-that-take-turns.
 sglang:
   # Starts the server. mopd appends the same arguments as under `mopd run`; add your own in the config's `engine.flags`.
   command: [python3, -m, sglang.launch_server]

@@ -126,6 +126,7 @@ MANUAL, ADVANTAGE = {"strategy": "manual"}, {"objective": {"type": "advantage"}}
 SGLANG = {"engine": {"type": "sglang", "tensor_parallel": 2}}
 ATTACHED = {"engine": {"type": "sglang", "tensor_parallel": 2, "url": "http://far:30000"}}
 SERVED = {"engine": {"type": "openai", "url": "http://far:8000/v1"}}
+TEACHER_TURNS = {"placement": "teacher_turns"}
 TWO, CPU = {"replicas": 2}, {"device": "cpu"}
 LEFT, RIGHT = {"adapter": "org/left"}, {"adapter": "org/right"}
 CUSTOM = {"type": "custom", "loss": "/data/losses.py:damped"}
@@ -183,6 +184,10 @@ CASES = {
     "roles off the GPUs": (
         each_with_a_domain({"training": CPU}, a={"gpus": 0}, b={"gpus": []}, c={"engine": CPU}),
         "a b c",
+    ),
+    "teachers that take turns": (
+        each_with_a_domain(TEACHER_TURNS, a=beyond(), b=LEFT, c=TWO, d=SGLANG, e=ATTACHED, f=ATTACHED),
+        "a+a-reference+b c d e f",
     ),
     "ranks and replicas": (
         each_with_a_domain({"training": {"ranks": 16}, "rollout": SGLANG | TWO}, a={}),

@@ -15,6 +15,12 @@ try:
 except grpc.RpcError as error:
     print(error.code().name)
 """
+SCRAPE = """
+import http.client, socket
+server = http.client.HTTPConnection(socket.gethostname(), {port})
+server.request("GET", "/metrics")
+print(server.getresponse().read().decode())
+"""
 
 
 @pytest.mark.timeout(1200)
@@ -148,3 +154,41 @@ def test_bad_input_fails_at_once_with_its_cause_and_an_upgrade_mends_it(namespac
         (4, ["1", "2"]),
         (6, ["1", "2"]),
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_roles_take_turns_in_one_pod_which_outlasts_a_service_and_is_replaced(namespace, tiny):
+    config = tiny.values["config"] | {"placement": "turns", "restarts": 1}
+    config["domains"]["a"] |= {"task": "./reward.py:paced", "grade_training": True}
+    config["training"] |= {"updates": 12, "eval_every": 0, "checkpoint_every": 0}
+    namespace.install(tiny.values | {"config": config})
+    tiny.advance(1)
+    assert {component(item) for item in namespace.get("deployments")} == {"buffer", "redis", "watcher"}
+    assert namespace.helm("test", "mopd", "--logs").stdout.count("refuses a call without it") == 2
+
+    def python(code):
+        return namespace.kubectl("exec", tiny.trainer(0), "--", "python", "-c", code).stdout
+
+    def events(name, kind):
+        return [event for event in tiny.read(f"logs/{name}.log") if event["event"] == kind]
+
+    for port, role in ((8081, "rollout"), (8082, "teacher")):
+        assert f"mopd_{role}_" in python(SCRAPE.format(port=port))
+    assert events("rollout-0", "ready")[0]["address"].startswith("127.0.0.1:")
+
+    pod = tiny.trainer(0)
+    python(f"import os; os.kill({events('rollout-0', 'starting')[-1]['pid']}, 9)")
+    until("rollout to start again", lambda: len(events("rollout-0", "ready")) == 2)
+    tiny.advance(1)
+    assert tiny.trainer(0) == pod
+    namespace.kubectl("delete", "pod", pod)
+    tiny.shell("touch /runs/hurry")
+    tiny.assert_whole(12)
+    tiny.wait_until_idle()
+    assert not tiny.job()["status"].get("failed")
+    (restart,) = events("mopd-trainer-*", "restarting")
+    assert restart["cause"].startswith("rollout-0 was killed by SIGKILL")
+    # The stop saved a checkpoint, so no update was made twice.
+    assert sorted(event["update"] for event in events("mopd-trainer-*", "update")) == list(range(1, 13))
+    assert len(events("teacher-left", "starting")) == 2

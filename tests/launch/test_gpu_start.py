@@ -63,6 +63,19 @@ def test_a_pod_refuses_gpus_that_are_too_small_for_its_own_role(tmp_path, models
     assert ["over its memory_share" in event["warning"] for event in events] == [True]
 
 
+def test_a_pod_whose_roles_take_turns_is_checked_for_all_of_them_and_for_its_host_memory(tmp_path, models, monkeypatch):
+    transformers.LlamaConfig(num_hidden_layers=4).save_pretrained(tmp_path / "1b")  # 2 GiB in bf16, with no weights
+    teachers = [f"teachers.{name}={{model: {tmp_path / '1b'}, engine: {{device: auto}}}}" for name in ("left", "right")]
+    monkeypatch.setattr(gpus, "usable_memory", lambda: 3 * GIB)
+    for placement, key in (("turns", "training"), ("teacher_turns", "teachers.left")):
+        config = make_config(tmp_path, models, *ON_GPUS, *teachers, f"placement={placement}")
+        with pytest.raises(InputError, match=r"of each GPU, and this pod's have 2\.5"):
+            gpus.check_memory(config, key, 2.5 * GIB)
+        with pytest.raises(InputError, match=r"need about 4\.\d GiB of host memory, and it may use 3\.0"):
+            gpus.check_memory(config, key, 40 * GIB)
+    gpus.check_memory(config, "training", 2.5 * GIB)
+
+
 def test_a_pod_that_serves_two_adapters_is_checked_under_the_name_of_either(tmp_path, models):
     adapters = {name: write_adapter(tmp_path / name, models["left"], 0) for name in ("left", "right")}
     teachers = [f"teachers.{name}={{model: {models['left']}, adapter: {path}}}" for name, path in adapters.items()]

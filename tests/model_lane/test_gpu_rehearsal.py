@@ -1,10 +1,10 @@
-"""The GPU lane's checks of a hybrid mixture of experts, on a CPU, with gloo and with stand-ins for CUDA's kernels."""
+"""The GPU lane's checks, on a CPU, with gloo and with stand-ins for CUDA's kernels."""
 
 import pytest
 import torch
 
 from cuda_stand_ins import use_flash_attention, use_graphs
-from gpu_lane import hybrid
+from gpu_lane import hybrid, turns
 from mopd.models import fast_paths
 from mopd.models.kernels import grouped
 
@@ -35,3 +35,16 @@ def test_divided_experts_give_the_weights_of_one_rank(tmp_path, models, train):
 
 def test_divided_experts_replay_routes_in_bf16(tmp_path, models, train):
     hybrid.check_divided_experts_replay_routes(tmp_path, models, "cpu", train)
+
+
+def test_the_torch_engine_frees_its_memory(tmp_path):
+    turns.check_torch_engine(tmp_path, "cpu")
+
+
+def test_teachers_that_wait_hold_no_memory(tmp_path, models):
+    turns.check_teachers(tmp_path, models, "cpu")
+
+
+@pytest.mark.parametrize("overrides", [[], ["student.lora.rank=4"]], ids=["full", "lora"])
+def test_the_trainer_frees_its_memory(tmp_path, models, overrides):
+    turns.check_trainer(tmp_path, models, "cpu", *overrides)

@@ -42,6 +42,7 @@ from mopd_trainer.learning import versions
 from mopd_trainer.records.metrics import describe_update
 from rig import rig, running
 from scorers.merged_stops import assert_engine_merges
+from sglang_lane.serving import COMMAND
 from support import (
     EOS,
     WORDS,
@@ -58,8 +59,6 @@ from support import (
 )
 from weights import ends
 
-ROOT = Path(__file__).parents[2]
-COMMAND = [str(ROOT / ".tools/sglang/bin/python"), str(ROOT / "scripts/sglang_cpu/launch.py")]
 TIMEOUTS = TimeoutsConfig(engine=60, reconnect=1, startup=400)
 SHAPE = {"hidden_size": 64, "max_position_embeddings": 1024}
 

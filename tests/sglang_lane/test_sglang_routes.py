@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,9 +10,7 @@ from episodes import games
 from mopd.engines.sglang import engine as sglang_engine
 from replaying import REPLAY, Received, own_routes, read_tokens, sent, write_mixture
 from rig import rig
-
-ROOT = Path(__file__).parents[2]
-COMMAND = [str(ROOT / ".tools/sglang/bin/python"), str(ROOT / "scripts/sglang_cpu/launch.py")]
+from sglang_lane.serving import COMMAND
 
 pytestmark = pytest.mark.timeout(900)
 

@@ -145,6 +145,9 @@ config.yaml: {{ toPrettyJson $config | quote }}
     {{- $_ := set $overrides (print . ".engine.api_key_env") (include "mopd.apiKeyVariable" $pod) -}}
   {{- end -}}
 {{- end -}}
+{{- range $pod.spawned }}{{ $_ := set $overrides (print . ".engine.command") $.Values.sglang.command }}{{ end -}}
+{{- /* A teacher that has a pod of its own all the same is at a server, and waits for no turn. */ -}}
+{{- if and $pod.teacher (eq (toString (include "mopd.config" $ | fromJson).placement) "turns") }}{{ $_ := set $overrides "placement" "apart" }}{{ end -}}
 {{- $arguments := list "/etc/mopd/config.yaml" -}}
 {{- range $key, $value := $overrides }}{{ $arguments = append $arguments (print $key "=" (toJson $value)) }}{{ end -}}
 {{- $arguments = concat $arguments (list "--host" "0.0.0.0" "--port" $pod.port "--http-port" 8080) -}}

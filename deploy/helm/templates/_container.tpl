@@ -75,7 +75,7 @@ volumeMounts:
 - name: {{ include "mopd.apiKeyVariable" $pod | quote }}
   valueFrom: {secretKeyRef: {name: {{ quote $pod.apiKeySecret }}, key: api-key}}
 {{- end }}
-{{- if or $pod.sglang (eq $pod.role "trainer") }}
+{{- if or $pod.sglang (and (eq $pod.role "trainer") (not $pod.takesTurns)) }}
 - {name: MOPD_SGLANG_IN_POD, value: "1"}
 {{- end }}
 {{- if $pod.sglang }}

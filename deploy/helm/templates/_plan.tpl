@@ -2,15 +2,17 @@
 Which pods the run needs: a JSON list with an entry for each Deployment or Job, which the other templates range over.
 An entry has its layers of values merged, what `mopd.roles` says of it, and also: name, selector, replicas, gpus, image and
 account; `port`, `service` and `section` (the first of its `sections`) if it listens; `teacher` (the first of its
-`teachers`); `sglang` if that runs beside it; `served` if someone else's server holds its model; and `collective` if it
-receives weights in a process group.
+`teachers`); `sglang` if that runs beside it; `served` if someone else's server holds its model; `collective` if it
+receives weights in a process group; `spawned`, the sections whose SGLang runs in mopd's own container; and `scraped`,
+the `name`, `role` and HTTP `port` of each process of its companions.
 */}}
 {{- define "mopd.pods" -}}
 {{- $config := include "mopd.config" . | fromJson -}}
 {{- $pods := list -}}
+{{- $hasRollout := (include "mopd.needs" . | fromJson).rollout -}}
 {{- range include "mopd.roles" . | fromJsonArray -}}
   {{- $pods = append $pods . -}}
-  {{- if eq .role "rollout" -}}
+  {{- if or (eq .role "rollout") (and .companions $hasRollout) -}}
     {{- $pods = append $pods (dict "role" "buffer" "sections" (list "buffer")) -}}
     {{- if not $.Values.redis.url }}{{ $pods = append $pods (dict "role" "redis") }}{{ end -}}
   {{- end -}}
@@ -49,6 +51,11 @@ receives weights in a process group.
 {{- $worker := has $role (list "trainer" "rollout" "teacher") -}}
 {{- $layers := list $.Values.defaults (ternary $.Values.workers dict $worker) (get $.Values $role) -}}
 {{- range (last .).teachers }}{{ $layers = append $layers (get $.Values.teachers .) }}{{ end -}}
+{{- range (last .).companions -}}
+  {{- $own := list (get $.Values .role) -}}
+  {{- range .teachers }}{{ $own = append $own (get $.Values.teachers .) }}{{ end -}}
+  {{- $layers = append $layers (pick (include "mopd.layers" $own | fromJson) "env" "envFrom" "volumes" "volumeMounts") -}}
+{{- end -}}
 {{- $pod := include "mopd.layers" $layers | fromJson -}}
 {{- range $key, $value := last . }}{{ $_ := set $pod $key $value }}{{ end -}}
 {{- with $pod.sections }}{{ $_ := set $pod "section" (first .) }}{{ end -}}
@@ -70,7 +77,8 @@ receives weights in a process group.
 {{- $_ := set $pod "worker" $worker -}}
 {{- $_ := set $pod "hasVolume" (not (has $role (list "redis" "watcher"))) -}}
 {{- $_ := set $pod "replicas" (($pod.config).replicas | default 1 | int) -}}
-{{- $_ := set $pod "sglang" (and (eq (($pod.config).engine).type "sglang") (not $pod.config.engine.url)) -}}
+{{- $_ := set $pod "sglang" (and (not $pod.takesTurns) (not (empty (include "mopd.startsSglang" $pod)))) -}}
+{{- include "mopd.describeTurns" (list $ $pod) -}}
 {{- $mopd := $.Files.Get "mopd.json" | fromJson -}}
 {{- $_ := set $pod "served" (has (($pod.config).engine).type $mopd.engines_without_weights) -}}
 {{- $_ := set $pod "collective" (has ($pod.config).weights $mopd.collective_routes) -}}
@@ -86,6 +94,33 @@ receives weights in a process group.
 {{- if and $worker (or $.Values.gpu.enabled $pod.gpus) }}{{ $image = $images.cuda }}{{ end -}}
 {{- $image = printf "%s/%s:%s" $images.registry $image ($images.tag | default $.Chart.AppVersion) -}}
 {{- set $pod "image" (ternary $images.redis $image (eq $role "redis")) | toJson -}}
+{{- end -}}
+
+{{/* Takes a POD or a companion. */}}
+{{- define "mopd.startsSglang" -}}
+{{ if and (eq ((.config).engine).type "sglang") (not .config.engine.url) }}true{{ end }}
+{{- end -}}
+
+{{/* Takes (list $ POD), and sets its `spawned` and `scraped`. mopd/launch/pods/companions.py counts the ports so too. */}}
+{{- define "mopd.describeTurns" -}}
+{{- $pod := last . -}}
+{{- $spawned := list -}}
+{{- range append ($pod.companions | default list) $pod -}}
+  {{- if and .takesTurns (include "mopd.startsSglang" .) }}{{ $spawned = concat $spawned .sections }}{{ end -}}
+{{- end -}}
+{{- with $spawned -}}
+  {{- if not (isAbs (first (first $).Values.sglang.command)) -}}
+    {{- fail (printf "sglang.command: config.%s takes turns, so SGLang must run in mopd's container. Build the CUDA image on SGLang's, with BASE_IMAGE, and begin this command with the absolute path of SGLang's Python there" (first .)) -}}
+  {{- end -}}
+  {{- $_ := set (set $pod "spawned" .) "writableRoot" true -}}
+{{- end -}}
+{{- $scraped := list -}}
+{{- range $companion := $pod.companions -}}
+  {{- range until (int .config.replicas) -}}
+    {{- $scraped = append $scraped (dict "name" (printf "%s-%d" $companion.role (len $scraped)) "role" $companion.role "port" (add 8081 (len $scraped))) -}}
+  {{- end -}}
+{{- end -}}
+{{- $_ := set $pod "scraped" $scraped -}}
 {{- end -}}
 
 {{/*

@@ -6,28 +6,52 @@ depend on those comes from mopd.json, which `make chart-schema` writes from mopd
 tests/cluster_lane/test_topology.py compares the result with what `mopd run` starts.
 */}}
 
-{{/* A JSON list of the roles that run a model. Each has `role`, its `sections` of the config, and their `config`. */}}
+{{/*
+A JSON list of the roles that run a model. Each has `role`, its `sections` of the config, and their `config`, and
+`takesTurns` if it shares its GPUs so. Under `placement: turns`, those are not in the list, but the trainer's `companions`.
+Helm sees no model and no GPU, so `placement: auto` is `apart`.
+*/}}
 {{- define "mopd.roles" -}}
 {{- $settings := include "mopd.settings" . | fromJson -}}
 {{- $needs := include "mopd.needs" . | fromJson -}}
 {{- $roles := list (dict "role" "trainer" "sections" (list "training") "config" $settings.training) -}}
 {{- if $needs.rollout }}{{ $roles = append $roles (dict "role" "rollout" "sections" (list "rollout") "config" $settings.rollout) }}{{ end -}}
 
-{{- /* Adapters on one base share a copy of it, as do equal reference models. */ -}}
+{{- /* Adapters on one base share a copy of it, as do equal reference models. Models take turns if these settings are equal. */ -}}
+{{- $canTakeTurns := (.Files.Get "mopd.json" | fromJson).engines_that_take_turns -}}
 {{- $services := dict -}}
 {{- range $name, $teacher := $settings.teachers -}}
   {{- if and (has $name $needs.teachers) (not $teacher.address) -}}
     {{- $base := list (omit $teacher "adapter" "adapter_revision") (empty $teacher.adapter) | toJson -}}
-    {{- $key := ternary $base $name (or (not (empty $teacher.adapter)) (has $name $needs.references)) -}}
+    {{- $model := ternary $base $name (or (not (empty $teacher.adapter)) (has $name $needs.references)) -}}
+    {{- $mayShare := and (has $settings.placement (list "teacher_turns" "turns")) (has $teacher.engine.type $canTakeTurns) (not $teacher.engine.url) -}}
+    {{- $key := ternary (pick $teacher "engine" "replicas" "gpus" | toJson) $model $mayShare -}}
     {{- if not (hasKey $services $key) -}}
-      {{- $_ := set $services $key (dict "role" "teacher" "teacher" $name "teachers" list "sections" list "config" $teacher) -}}
+      {{- $_ := set $services $key (dict "role" "teacher" "teacher" $name "teachers" list "sections" list "config" $teacher "model" $model) -}}
       {{- $roles = append $roles (get $services $key) -}}
     {{- end -}}
     {{- $service := get $services $key -}}
     {{- $_ := set $service "teachers" (append $service.teachers $name) -}}
     {{- $_ := set $service "sections" (append $service.sections (print "teachers." $name)) -}}
+    {{- if ne $model $service.model }}{{ $_ := set $service "takesTurns" true }}{{ end -}}
   {{- end -}}
 {{- end -}}
+{{- if eq (toString $settings.placement) "turns" }}{{ include "mopd.joinTrainer" $roles }}{{ else }}{{ toJson $roles }}{{ end -}}
+{{- end -}}
+
+{{/* Takes the roles. Kubernetes gives a GPU to one container, so all move into the trainer's, except teachers at a server. */}}
+{{- define "mopd.joinTrainer" -}}
+{{- $roles := list (first .) -}}
+{{- $companions := list -}}
+{{- range rest . -}}
+  {{- if and .teacher .config.engine.url }}{{ $roles = append $roles . }}{{ else }}{{ $companions = append $companions (set . "takesTurns" true) }}{{ end -}}
+{{- end -}}
+{{- range prepend $companions (first .) -}}
+  {{- if and (kindIs "slice" .config.gpus) .config.gpus -}}
+    {{- fail (printf "config.%s.gpus: with `placement: turns` the pod's GPUs are shared by all, so remove this list" (first .sections)) -}}
+  {{- end -}}
+{{- end -}}
+{{- $_ := set (set (first .) "companions" $companions) "takesTurns" true -}}
 {{- toJson $roles -}}
 {{- end -}}
 
@@ -93,24 +117,40 @@ What the run calls, as JSON: `rollout` (true or false), `teachers` and the `refe
 {{- end -}}
 {{- end -}}
 
-{{/* Takes (list $ POD). One pod's GPUs. */}}
+{{/* Takes (list $ POD). One pod's GPUs. Roles that take turns need as many as the largest of them. */}}
 {{- define "mopd.gpus" -}}
 {{- $pod := last . -}}
 {{- $config := $pod.config | default dict -}}
 {{- $needed := ($config.engine).tensor_parallel | default 1 | int -}}
 {{- if eq $pod.role "trainer" -}}
+  {{- if and $pod.takesTurns (gt (int $pod.nodes) 1) -}}
+    {{- fail "trainer.nodes: with `placement: turns` the roles share one pod, so it must be 1" -}}
+  {{- end -}}
   {{- if mod $config.ranks $pod.nodes -}}
     {{- fail (printf "trainer.nodes: %v pods cannot share config.training.ranks (%d) evenly" $pod.nodes (int $config.ranks)) -}}
   {{- end -}}
   {{- $needed = div $config.ranks $pod.nodes | int -}}
 {{- end -}}
+{{- $wanted := ternary 0 $needed (not (include "mopd.usesGpus" $config)) -}}
+{{- $byRole := dict -}}
+{{- range $pod.companions -}}
+  {{- if include "mopd.usesGpus" .config -}}
+    {{- $_ := set $byRole .role (mul .config.replicas ((.config.engine).tensor_parallel | default 1) | add (get $byRole .role | default 0)) -}}
+    {{- $wanted = max $wanted (get $byRole .role) -}}
+    {{- $needed = $wanted -}}
+  {{- end -}}
+{{- end -}}
 {{- if hasKey $pod "gpus" -}}
   {{- if and $pod.gpus (lt (int $pod.gpus) $needed) -}}
-    {{- fail (printf "%s.gpus: %v is too few, since config.%s puts %d in each pod" $pod.role $pod.gpus $pod.section $needed) -}}
+    {{- fail (printf "%s.gpus: %v is too few, since config.%s puts %d in each pod" $pod.role $pod.gpus (ternary "placement" $pod.section (not (empty $byRole))) $needed) -}}
   {{- end -}}
   {{- $pod.gpus -}}
 {{- else if (first .).Values.gpu.enabled -}}
-  {{- $none := or (eq $config.device "cpu") (eq ($config.engine).device "cpu") ($config.engine).url (has (toJson $config.gpus) (list "0" "[]")) -}}
-  {{- if not $none }}{{ $needed }}{{ end -}}
+  {{- $wanted -}}
 {{- end -}}
+{{- end -}}
+
+{{/* Takes a role's section of the config. */}}
+{{- define "mopd.usesGpus" -}}
+{{ if not (or (eq .device "cpu") (eq (.engine).device "cpu") (.engine).url (has (toJson .gpus) (list "0" "[]"))) }}true{{ end }}
 {{- end -}}

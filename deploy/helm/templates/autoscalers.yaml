@@ -8,6 +8,11 @@
 {{- /* Rollout and each teacher follow the buffer's backlog. An autoscaler leaves a Deployment alone once it is at zero. */}}
 {{- $routes := (include "mopd.needs" . | fromJson).routes }}
 {{- range $pod := include "mopd.pods" . | fromJsonArray }}
+{{- range .companions }}
+  {{- if include "mopd.autoscaler" (list $ (set . "replicas" .config.replicas)) | fromJson }}
+    {{- fail (printf "autoscaling: with `placement: turns`, config.%s runs in the trainer's pod, and cannot be scaled" (first .sections)) }}
+  {{- end }}
+{{- end }}
 {{- $settings := include "mopd.autoscaler" (list $ .) | fromJson }}
 {{- if $settings }}
 {{- $domains := list }}

@@ -31,7 +31,7 @@ spec:
         - {{ include "mopd.podsOfRoles" (list $ (ternary $callers (append $callers "test") (eq .role "redis"))) | indent 10 | trim }}
     {{- end }}
     {{- if $scraped }}
-    - ports: [{port: 8080}]
+    - ports: [{port: 8080}{{ range .scraped }}, {port: {{ .port }}}{{ end }}]
       from: {{ toJson $.Values.networkPolicy.metricsFrom }}
     {{- end }}
     {{- if has .role $collective }}

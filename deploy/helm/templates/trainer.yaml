@@ -20,6 +20,9 @@ template:
         ports:
           - {name: grpc, containerPort: {{ $pod.port }}}
           - {name: http, containerPort: 8080}
+          {{- range $pod.scraped }}
+          - {name: {{ .name }}, containerPort: {{ .port }}}
+          {{- end }}
         {{- include "mopd.container" (list $ $pod) | nindent 8 }}
 {{- end -}}
 

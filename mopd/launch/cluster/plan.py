@@ -1,6 +1,8 @@
 """What a config becomes on a site: its workers, their GPUs, and the chart's values. It needs no cluster."""
 
 import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mopd.base.errors import InputError
@@ -18,6 +20,11 @@ class Worker:
     role: Role
     pods: int
     gpus: int  # for each pod
+    companions: Sequence[Role] = ()  # the others in its pod, with which it takes turns
+
+    @property
+    def roles(self) -> list[Role]:
+        return [self.role, *self.companions]
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,12 @@ def check_name(name: str) -> str:
 
 
 def make_plan(config: RunConfig, site: Site, name: str) -> Plan:
-    workers = [_worker(role, site.pools.of(role.kind).gpus_per_node) for role in Topology.of(config).roles]
+    roles = Topology.of(config).roles
+    # Under `turns`, only a teacher at a server has a pod of its own.
+    apart = [r for r in roles if config.placement != "turns" or (r.teachers and r.engine and r.engine.capabilities.url)]
+    workers = [_worker(role, site.pools.of(role.kind).gpus_per_node) for role in apart]
+    if together := [role for role in roles if role not in apart]:
+        workers.insert(0, _taking_turns(together, site.pools.of("trainer").gpus_per_node))
     shipment = ship(config, site)
     values = _with_extras(_values(site, name, workers, shipment.config), site.values, "values")
     plan = Plan(name, workers, shipment, values)
@@ -47,7 +59,7 @@ def make_plan(config: RunConfig, site: Site, name: str) -> Plan:
     if site.storage.access_mode == "ReadWriteOnce" and plan.gpus > most:
         raise InputError(
             f"the run needs {plan.gpus} GPUs, and a ReadWriteOnce volume keeps it on one node of {most}; "
-            "give the site ReadWriteMany `storage`"
+            "give the site ReadWriteMany `storage`" + ", or set `placement: turns`" * (not together)
         )
     is_anywhere = not site.pools.of("trainer").node_selector
     if site.storage.access_mode == "ReadWriteOnce" and plan.gpus and shipment.bundles and is_anywhere:
@@ -59,7 +71,7 @@ def make_plan(config: RunConfig, site: Site, name: str) -> Plan:
 
 
 def _worker(role: Role, per_node: int) -> Worker:
-    """No two roles share a GPU. The trainer's ranks take the fewest pods that can hold equal parts of them."""
+    """It has its GPUs to itself. The trainer's ranks take the fewest pods that can hold equal parts of them."""
     if role.needed_gpus is None:
         raise InputError(f"{role.key}.engine.device: a pod sees only its own GPUs, so write `cuda` or `auto`")
     if role.device == "cuda" and not per_node:
@@ -71,6 +83,23 @@ def _worker(role: Role, per_node: int) -> Worker:
     if gpus > per_node:
         raise InputError(f"{role.key}.engine.tensor_parallel: a replica needs {gpus} GPUs, and a node has {per_node}")
     return Worker(role, pods, gpus)
+
+
+def _taking_turns(roles: list[Role], per_node: int) -> Worker:
+    """The trainer and the rest, in one pod that has the GPUs of the kind of role that needs the most."""
+    needed = Counter[str]()
+    for role in roles:
+        if role.indexes:
+            raise InputError(f"{role.key}.gpus: with `placement: turns` all share the pod's GPUs; remove the list")
+        worker = _worker(role, per_node)
+        needed[role.kind] += worker.pods * worker.gpus
+    ((kind, gpus),) = needed.most_common(1)
+    if gpus > per_node:
+        raise InputError(
+            f"placement: with `turns` the roles share one pod, and the {kind} role needs {gpus} GPUs where a node has "
+            f"{per_node}; use fewer ranks or replicas, or `teacher_turns`"
+        )
+    return Worker(roles[0], 1, gpus, roles[1:])
 
 
 def site_values(site: Site, name: str) -> Tree:
@@ -112,8 +141,8 @@ def _values(site: Site, name: str, workers: list[Worker], config: Tree) -> Tree:
     values: Tree = {
         "config": config,
         "needs": {
-            "rollout": any(worker.role.kind == "rollout" for worker in workers),
-            "teachers": [name for worker in workers for name in worker.role.teachers],
+            "rollout": any(role.kind == "rollout" for worker in workers for role in worker.roles),
+            "teachers": [name for worker in workers for role in worker.roles for name in role.teachers],
         },
         "gpu": {"enabled": any(worker.gpus for worker in workers)},
         "teachers": {},

@@ -134,7 +134,7 @@ def _print(plan: Plan, site: Site) -> None:
 
     rows = []
     for worker in plan.workers:
-        name = f"{worker.role.kind} {', '.join(worker.role.teachers)}".strip()
+        name = " + ".join(f"{role.kind} {', '.join(role.teachers)}".strip() for role in worker.roles)
         counts = worker.pods, worker.gpus, worker.pods * worker.gpus
         rows.append([name, *map(str, counts), nodes(site.pools.of(worker.role.kind))])
     rows.append(["services", "", "0", "0", nodes(site.pools.services)])

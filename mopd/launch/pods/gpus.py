@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mopd.base.errors import InputError, blaming
 from mopd.base.logs import log
+from mopd.base.system import usable_memory
 from mopd.config import RunConfig
 from mopd.config.resolved import resolve
 from mopd.prepare.memory.demand import Demand
@@ -31,15 +32,18 @@ def check_gpus(config: RunConfig, key: str, count: int, memory: bool = True) -> 
             for index in range(count):
                 devices.quick(torch.device("cuda", index))
         gpus = [torch.cuda.get_device_properties(index) for index in range(count)]
-        if memory:
-            check_memory(config, key, min(gpu.total_memory for gpu in gpus))
+        if memory and config.check_memory:
+            check_memory(config, key, min(gpu.total_memory for gpu in gpus), count)
     if warning := locked_memory_warning():
         log.warning("check", warning=warning)
     log.info("gpus_checked", gpus=[gpu.name for gpu in gpus])
 
 
-def check_memory(config: RunConfig, key: str, size: float) -> None:
-    """Refuses a role that the plan cannot fit on GPUs of `size` bytes, even with prompts of no length."""
+def check_memory(config: RunConfig, key: str, size: float, count: int = 1) -> None:
+    """Refuses a pod that the plan cannot fit on its `count` GPUs of `size` bytes, even with prompts of no length.
+
+    If its roles take turns, it must also have the host memory in which they wait.
+    """
     from mopd.prepare.memory.estimate import GIB, Planner
     from mopd.runs.decisions import read_pins
     from mopd.runs.stored_models import described_plan
@@ -47,18 +51,28 @@ def check_memory(config: RunConfig, key: str, size: float) -> None:
     try:
         pinned = resolve(config, read_pins(config.output))
         topology = Topology.of(resolve(config, described_plan(pinned.plan, pinned.student, pinned.used_teachers)))
-        if not (role := next((role for role in topology.roles if key in role.keys and role.needed_gpus), None)):
+        planner = Planner(count, size, Demand.of(config, 0))
+        if takes_turns := topology.placement == "turns":  # Only the trainer's pod has GPUs, and all roles are in it.
+            estimate, key = planner.estimate(topology), "the largest role"
+        elif role := next((role for role in topology.roles if key in role.keys and role.needed_gpus), None):
+            estimate, takes_turns = planner.estimate(topology, {role.key: [tuple(range(count))]}), len(role.models) > 1
+        else:
             return  # The chart's values have given GPUs to a role that needs none.
-        estimate = Planner(1, size, Demand.of(config, 0)).estimate(topology, {role.key: [(0,)]})
     except InputError as error:  # Its files may be still to come. If they are wrong, the service will say so.
         log.warning("check", warning=f"The GPUs' size was not checked: {error}")
         return
-    if (needed := estimate.gpus[0][role.key]) > size:
+    cure = "or set gpu.checkMemory to false to try all the same"
+    if (needed := max(map(estimate.peak, estimate.phases), default=0)) > size:
         raise InputError(
-            f"{key} needs about {needed / GIB:.1f} GiB of each GPU, and this pod's have {size / GIB:.1f}. See "
-            f"`mopd check --gpus N --gpu-memory {size / GIB:.0f}`, or set gpu.checkMemory to false to try all the same"
+            f"{key} needs about {needed / GIB:.1f} GiB of each GPU, and this pod's have {size / GIB:.1f}. "
+            f"See `mopd check --gpus N --gpu-memory {size / GIB:.0f}`, {cure}"
         )
-    for warning in estimate.warnings:
+    if takes_turns and (needed := sum(estimate.host.values())) > (limit := usable_memory()):
+        raise InputError(
+            f"the models that take turns in this pod need about {needed / GIB:.1f} GiB of host memory, and it may use "
+            f"{limit / GIB:.1f}. Raise the memory in its `resources`, {cure}"
+        )
+    for warning in (*estimate.faults, *estimate.warnings):
         log.warning("check", warning=warning)
 
 

@@ -25,6 +25,7 @@ from mopd.launch.pods.blame import blame
 from mopd.launch.pods.gang import Gang
 from mopd.launch.torchrun import SHUTDOWN_VARIABLE
 from mopd.rpc.process import CAUSE_VARIABLE, LAST_WORDS, argument_parser, leave_word, run_service
+from mopd.rpc.serving import Ports
 from mopd.runs.mirror import Mirror
 
 TORCHRUN_PORT = 29500
@@ -38,7 +39,7 @@ MESSAGE_BYTES = 3000  # Kubernetes cuts a termination message at 4 KiB, or less 
 
 
 class Pod:
-    def __init__(self, config: RunConfig, nodes: int, subdomain: str, arguments: list[str]) -> None:
+    def __init__(self, config: RunConfig, nodes: int, subdomain: str, arguments: list[str], ports: Ports) -> None:
         self._config, self._nodes, self._arguments = config, nodes, arguments
         self._folder = RunFolder(config.output)
         self._index = int(os.environ["JOB_COMPLETION_INDEX"])
@@ -48,9 +49,16 @@ class Pod:
         self._gang: Gang | None = None
         self._child: asyncio.subprocess.Process | None = None
         self._has_trained = False
+        self._companions = None
+        self._is_needed = asyncio.Event()  # The config has passed its checks, and there is training to do.
+        if config.placement == "turns":
+            from mopd.launch.pods.companions import Companions  # It brings the local launcher.
+
+            self._companions = Companions(config, ports, self._causes.parent)
+            self._arguments = [arguments[0], *self._companions.layout.overrides, *arguments[1:]]
 
     async def run(self, watcher: str | None) -> None:
-        work, hopeless = asyncio.create_task(self._work()), asyncio.create_task(witness.follow(watcher))
+        work, hopeless = asyncio.create_task(self._work()), asyncio.create_task(self._find_hopeless(watcher))
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, work.cancel)
         hopeless.add_done_callback(lambda _: work.cancel())
         try:
@@ -66,6 +74,24 @@ class Pod:
             raise (error if explained is error else self._record_cause(explained)) from None
         if self._index == 0:
             self._report_end()
+
+    async def _find_hopeless(self, watcher: str | None) -> MopdError:
+        """Returns a fault of another pod, or of a companion, that waiting will not cure."""
+        finders = asyncio.create_task(witness.follow(watcher)), asyncio.create_task(self._keep_companions())
+        return await next(asyncio.as_completed(finders))
+
+    async def _keep_companions(self) -> MopdError:
+        """They end with the event loop, and so outlast the trainer, which may need them for its checkpoint."""
+        await self._is_needed.wait()
+        assert self._companions
+        error = await self._companions.keep()
+        from mopd.launch.pods.check import retried_once_trained  # It brings Arrow.
+
+        try:
+            with retried_once_trained(self._config):
+                raise error
+        except MopdError as judged:
+            return judged
 
     def _record_cause(self, error: MopdError) -> MopdError:
         """The ranks wrote the summary without knowing which pod was at fault."""
@@ -139,6 +165,8 @@ class Pod:
     async def _attempt(self) -> None:
         gang = self._gang = await self._meet()
         self._has_trained = True
+        if self._companions:
+            self._is_needed.set()
         torchrun = await self._start(
             *("mopd.launch.torchrun", f"--nnodes={self._nodes}", f"--node-rank={self._index}"),
             *(f"--nproc-per-node={self._processes}", f"--master-addr={gang.leader}", f"--master-port={TORCHRUN_PORT}"),
@@ -181,6 +209,7 @@ class Pod:
         threads = max(1, int(os.environ.get("OMP_NUM_THREADS", "1")) // self._processes)
         environment = {**os.environ, CAUSE_VARIABLE: str(self._causes), "OMP_NUM_THREADS": str(threads)}
         environment[SHUTDOWN_VARIABLE] = str(self._config.timeouts.shutdown)
+        environment |= self._companions.environment if self._companions else {}
         self._child = await asyncio.create_subprocess_exec(sys.executable, "-m", module, *arguments, env=environment)
         return self._child
 
@@ -212,5 +241,5 @@ if __name__ == "__main__":
     run_service(
         "trainer",
         argument_parser("trainer").parse_args(rest),
-        lambda config, _: asyncio.run(Pod(config, job.nodes, job.subdomain, rest).run(job.watcher)),
+        lambda config, ports: asyncio.run(Pod(config, job.nodes, job.subdomain, rest, ports).run(job.watcher)),
     )

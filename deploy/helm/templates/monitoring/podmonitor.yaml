@@ -14,9 +14,10 @@ spec:
     matchExpressions:
       - {key: app.kubernetes.io/component, operator: In, values: [buffer, rollout, teacher, trainer, watcher]}
   podMetricsEndpoints:
-    # This port bypasses Istio's proxy, so strict mTLS does not block a plain scrape.
-    - port: http
-      interval: {{ .interval | quote }}
+    # These ports bypass Istio's proxy, so strict mTLS does not block a plain scrape.
+    {{- range prepend (include "mopd.pod" (list $ "trainer") | fromJson).scraped (dict "name" "http") }}
+    - port: {{ .name }}
+      interval: {{ $.Values.monitoring.podMonitor.interval | quote }}
       relabelings:
         # Only the trainer's first pod listens, and it reports for every rank.
         - action: drop
@@ -26,11 +27,16 @@ spec:
           sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_instance]
           targetLabel: release
         - action: replace
+          {{- with .role }}
+          replacement: {{ . }}
+          {{- else }}
           sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component]
+          {{- end }}
           targetLabel: component
         # The GPU and memory panels know the release's pods only by how their names begin.
         - action: replace
           replacement: {{ include "mopd.fullname" $ }}
           targetLabel: fullname
+    {{- end }}
 {{- end }}
 {{- end }}
