@@ -304,3 +304,17 @@ Pipeline:
         "{{pod}}": max by (pod) (DCGM_FI_DEV_FB_USED{namespace="$namespace", pod=~"$PODS"})
         "{{exported_pod}}": >-
           max by (exported_pod) (DCGM_FI_DEV_FB_USED{exported_namespace="$namespace", exported_pod=~"$PODS"})
+    - title: GPU turns
+      about: With `placement` set to `turns`, the share of the time in which each role holds the GPUs.
+      unit: percentunit
+      queries:
+        "{{role}}": max by (role) (avg_over_time(mopd_turn_held{$RUN}[$window]))
+    - title: GPU time lost to copies
+      about: With `placement` set to `turns`, the share of the time in which a role moves its tensors to or from the host.
+      unit: percentunit
+      queries:
+        "{{role}}": max by (role) (rate(mopd_turn_seconds_total{$RUN, activity="copy"}[$window]))
+    - title: GPU copies of teachers a minute
+      about: Teachers that take turns should each be copied at most once an update.
+      queries:
+        "{{teacher}}": 60 * sum by (teacher) (rate(mopd_teacher_copies_total{$RUN}[$window]))

@@ -161,7 +161,7 @@ def test_bad_input_fails_at_once_with_its_cause_and_an_upgrade_mends_it(namespac
 def test_roles_take_turns_in_one_pod_which_outlasts_a_service_and_is_replaced(namespace, tiny):
     config = tiny.values["config"] | {"placement": "turns", "restarts": 1}
     config["domains"]["a"] |= {"task": "./reward.py:paced", "grade_training": True}
-    config["training"] |= {"updates": 12, "eval_every": 0, "checkpoint_every": 0}
+    config["training"] |= {"updates": UPDATES, "eval_every": 0, "checkpoint_every": 0}
     namespace.install(tiny.values | {"config": config})
     tiny.advance(1)
     assert {component(item) for item in namespace.get("deployments")} == {"buffer", "redis", "watcher"}
@@ -184,11 +184,11 @@ def test_roles_take_turns_in_one_pod_which_outlasts_a_service_and_is_replaced(na
     assert tiny.trainer(0) == pod
     namespace.kubectl("delete", "pod", pod)
     tiny.shell("touch /runs/hurry")
-    tiny.assert_whole(12)
+    tiny.assert_whole(UPDATES)
     tiny.wait_until_idle()
     assert not tiny.job()["status"].get("failed")
     (restart,) = events("mopd-trainer-*", "restarting")
     assert restart["cause"].startswith("rollout-0 was killed by SIGKILL")
     # The stop saved a checkpoint, so no update was made twice.
-    assert sorted(event["update"] for event in events("mopd-trainer-*", "update")) == list(range(1, 13))
+    assert sorted(event["update"] for event in events("mopd-trainer-*", "update")) == list(range(1, UPDATES + 1))
     assert len(events("teacher-left", "starting")) == 2

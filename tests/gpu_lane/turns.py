@@ -6,12 +6,12 @@ from functools import partial
 
 import numpy as np
 import torch
-from mopd_trainer.learning.residence import Residence
 from safetensors.torch import load_file
 
 from mopd.config import ModelConfig, SglangEngineConfig, TimeoutsConfig, TorchEngineConfig
 from mopd.engines import Query, Request, Served, create_engine, running
 from mopd.samples.prompt import Prompt
+from mopd_trainer.learning.residence import Residence
 from rig import flat_weights, make_learner, teacher_client, teacher_service
 from support import ids, load_tokenizer, make_config, scored_sample, write_model
 
@@ -105,18 +105,20 @@ def check_teachers(folder, models, device):
     settings += [f"domains.{name}={{train: {folder}/a-train.jsonl}}" for name in ("up", "down")]
     config, sample = make_config(folder, models, "placement=teacher_turns", *settings), scored_sample(20, 0)
 
-    async def main():
-        before, rounds = in_tensors(device), []
-        async with teacher_service(config, *written) as host:
-            clients = [teacher_client(name, host.address) for name in written]
-            for client in 2 * clients:
-                rounds.append((await client.score(sample))[0])
-                assert 0.9 < (in_tensors(device) - before) / (4 * written["left"][1]) < 2.5
-        return rounds
+    async def serve(*names):
+        """Two rounds of scores, and the most that the service held after any."""
+        before, scores, held = in_tensors(device), [], []
+        async with teacher_service(config, *names) as host:
+            for client in 2 * [teacher_client(name, host.address) for name in names]:
+                scores.append((await client.score(sample))[0])
+                held.append(in_tensors(device) - before)
+        return scores, max(held)
 
-    rounds = asyncio.run(main())
-    np.testing.assert_allclose(rounds[4:], rounds[:4], atol=1e-5)
-    assert len({scores.tobytes() for scores in rounds[:4]}) == 4
+    (alone, _), one = asyncio.run(serve("left"))
+    scores, four = asyncio.run(serve(*written))
+    assert one >= 2 * written["left"][1] and four < 2.5 * one
+    np.testing.assert_allclose([alone, *scores[4:]], [scores[0], *scores[:4]], atol=1e-5)
+    assert len({each.tobytes() for each in scores[:4]}) == 4
 
 
 def check_trainer(folder, models, device, *overrides):

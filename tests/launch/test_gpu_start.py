@@ -65,7 +65,8 @@ def test_a_pod_refuses_gpus_that_are_too_small_for_its_own_role(tmp_path, models
 
 def test_a_pod_whose_roles_take_turns_is_checked_for_all_of_them_and_for_its_host_memory(tmp_path, models, monkeypatch):
     transformers.LlamaConfig(num_hidden_layers=4).save_pretrained(tmp_path / "1b")  # 2 GiB in bf16, with no weights
-    teachers = [f"teachers.{name}={{model: {tmp_path / '1b'}, engine: {{device: auto}}}}" for name in ("left", "right")]
+    engine = "engine: {device: auto, prefetch: false}"
+    teachers = [f"teachers.{name}={{model: {tmp_path / '1b'}, {engine}}}" for name in ("left", "right")]
     monkeypatch.setattr(gpus, "usable_memory", lambda: 3 * GIB)
     for placement, key in (("turns", "training"), ("teacher_turns", "teachers.left")):
         config = make_config(tmp_path, models, *ON_GPUS, *teachers, f"placement={placement}")

@@ -6,7 +6,7 @@ import torch
 from cuda_stand_ins import use_flash_attention, use_graphs
 from gpu_lane import hybrid, turns
 from mopd.models import fast_paths
-from mopd.models.kernels import grouped
+from mopd.models.kernels import grouped, prepacked
 
 pytestmark = pytest.mark.usefixtures("verdicts")
 
@@ -37,11 +37,17 @@ def test_divided_experts_replay_routes_in_bf16(tmp_path, models, train):
     hybrid.check_divided_experts_replay_routes(tmp_path, models, "cpu", train)
 
 
-def test_the_torch_engine_frees_its_memory(tmp_path):
+@pytest.fixture
+def plain_weights(monkeypatch):
+    """Only a CPU rearranges weights, and it does not release those."""
+    monkeypatch.setenv(fast_paths.SWITCHED_OFF, prepacked.NAME)
+
+
+def test_the_torch_engine_frees_its_memory(tmp_path, plain_weights):
     turns.check_torch_engine(tmp_path, "cpu")
 
 
-def test_teachers_that_wait_hold_no_memory(tmp_path, models):
+def test_teachers_that_wait_hold_no_memory(tmp_path, models, plain_weights):
     turns.check_teachers(tmp_path, models, "cpu")
 
 

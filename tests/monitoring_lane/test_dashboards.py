@@ -20,6 +20,8 @@ from monitoring import (
     workloads,
 )
 
+from mopd.base import turns
+from mopd_teacher import rota
 from observing import GRAFANAS_OWN, dashboard_files
 
 
@@ -114,4 +116,23 @@ def test_gpu_panels_show_this_release_alone(tmp_path, target, prefix):
         queries = [interpolate(each["expr"]) for each in panels()[title]["targets"]]
         checks.append((queries[target], 0, {series("", **{f"{prefix}pod": pod}): shown for pod in ours}))
         checks.append((queries[1 - target], 0, {}))
+    promtool_test(tmp_path, inputs, checks)
+
+
+def test_the_panels_of_turns_read_the_metrics_of_the_services(tmp_path):
+    def name(metric):
+        return metric.describe()[0].name
+
+    inputs = {
+        scraped(name(turns.HELD), role="rollout"): "1x10",
+        scraped(name(turns.SECONDS) + "_total", role="trainer", activity="copy"): "0+6x10",
+        scraped(name(turns.SECONDS) + "_total", role="trainer", activity="wait"): "0+30x10",
+        scraped(name(rota.COPIES) + "_total", teacher="maths"): "0+3x10",
+    }
+    shown = {
+        "GPU turns": {series("", role="rollout"): 1},
+        "GPU time lost to copies": {series("", role="trainer"): 0.1},
+        "GPU copies of teachers a minute": {series("", teacher="maths"): 3},
+    }
+    checks = [(interpolate(panels()[title]["targets"][0]["expr"]), 10, gives) for title, gives in shown.items()]
     promtool_test(tmp_path, inputs, checks)

@@ -143,7 +143,8 @@ def shown(run, title, window=WINDOW, moment=None):
 def test_every_query_has_data(run):
     targets = [(title, each) for title, panel in panels().items() for each in panel["targets"]]
     # Prometheus has no rules here, and neither a kubelet nor a GPU to scrape.
-    targets = [(title, each) for title, each in targets if not re.search("ALERTS|container_|DCGM_", each["expr"])]
+    absent = "ALERTS|container_|DCGM_|mopd_turn_|mopd_teacher_copies"  # No role takes turns, either.
+    targets = [(title, each) for title, each in targets if not re.search(absent, each["expr"])]
     assert targets
     empty = []
     for title, target in targets:
