@@ -91,7 +91,8 @@ trainer:
   nodes: 1  # The number of trainer pods. It must divide the config's `training.ranks` evenly.
 rollout: {}
 # These two also accept `apiKeySecret`, an existing Secret that holds an OpenAI-compatible server's key under `api-key`.
-# Only the pod of a teacher whose engine is `openai` receives it.
+# Only the pod of a teacher whose engine is `openai` receives it. That pod has no GPU but takes the workers'
+# `nodeSelector`, so if that selects tainted GPU nodes, give it a toleration or other nodes.
 teacher: {}  # Applies to every teacher.
 # Applies to single teachers, by their names in the config. Adapters on one base share their pods, as do equal reference
 # models and teachers that take turns. Those pods are named after the first teacher in alphabetical order, and take the
@@ -100,7 +101,8 @@ teachers: {}
 
 # A rollout replica or teacher whose engine is `sglang` runs SGLang in a second container. That container gets the role's
 # GPUs, resources, environment and mounts. Its arguments are in its /tmp/sglang-start/settings.json. One that takes turns
-# runs in mopd's container instead; see docs/deployment.md#roles-that-take-turns.
+# runs in mopd's container instead; see docs/deployment.md#roles-that-take-turns. If FlashInfer fails with
+# `Permission denied`, set FLASHINFER_CUBIN_DIR to a folder in /tmp.
 sglang:
   # Starts the server. mopd appends the same arguments as under `mopd run`; add your own in the config's `engine.flags`.
   command: [python3, -m, sglang.launch_server]
