@@ -94,7 +94,7 @@ test-vllm: setup .tools/vllm/.installed
 	touch $@
 
 # See docs/results.md. For example: make bench ARGS="--rounds 2 training.max_lag=1"
-bench: setup .tools/trl/.installed
+bench: setup .tools/trl/.installed .tools/oldest/.installed
 	scripts/need.sh redis-server
 	rm -f build/bench.json
 	.venv/bin/python benchmarks/versus_trl.py --trl-python .tools/trl/bin/python $(ARGS)
@@ -103,6 +103,7 @@ bench: setup .tools/trl/.installed
 	.venv/bin/python benchmarks/decoding.py
 	.venv/bin/python benchmarks/expert_products.py
 	.venv/bin/python benchmarks/memory_plan.py
+	.tools/oldest/bin/python benchmarks/turns_trace.py
 	.venv/bin/python benchmarks/services.py
 	.venv/bin/python benchmarks/services.py --journal
 	.venv/bin/python benchmarks/long_responses.py

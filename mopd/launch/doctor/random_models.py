@@ -18,13 +18,19 @@ HYBRID_SIZES |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_s
 
 
 def write_model(folder: Path, kind: str, sizes: Mapping[str, Any], dtype: torch.dtype = torch.float32) -> Path:
-    """Its tokenizer has a word for each id: the number itself, from 2 up, with spaces between the words."""
+    config = write_outline(folder, kind, sizes)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
+    return folder
+
+
+def write_outline(folder: Path, kind: str, sizes: Mapping[str, Any]) -> Any:
+    """Writes a model's config, and a tokenizer with a word for each id: the number itself, from 2 up."""
     words = ["<unk>", "<stop>", *map(str, range(2, sizes["vocab_size"]))]
     backend = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, unk_token=words[0]))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     special = {"unk_token": words[0], "eos_token": words[STOP], "pad_token": words[STOP]}
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special).save_pretrained(folder)
     config = transformers.AutoConfig.for_model(kind, **sizes, eos_token_id=STOP, bos_token_id=None, pad_token_id=None)
-    torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
-    return folder
+    config.save_pretrained(folder)
+    return config

@@ -41,7 +41,7 @@ def advise(topology: Topology, chooses: bool, planner: Planner) -> str:
             f"No settings fit this run on {planner.count} GPU{'s' * (planner.count > 1)} of {planner.size / GIB:.1f} "
             "GiB, not even LoRA and `quantize`. Use more or larger GPUs, smaller models or shorter samples."
         )
-    lines = []
+    lines: list[str] = []
     for settings in options:
         host = sum(planner.choose(_placed(changed(topology, settings), chooses)).host.values())
         overrides = " ".join(f"{key}={json.dumps(value)}".replace('"', "") for key, value in settings.items())
