@@ -25,6 +25,7 @@ SPLIT = ["training.sequence_ranks=2", "training.activation_checkpointing=true"]
 # What is compared on two ranks and on one: the families, the settings of both, those of the two, and the conversations.
 STEPS = {
     "one rank has only text": (SEEING, [TOWER], [], slice(-2, None)),
+    "bf16": (["smolvlm"], [TOWER, "training.dtype=bfloat16"], [], slice(-2, None)),
     "frozen": (["smolvlm"], [], [ALONE], slice(None)),
     "split": (UNUSUAL, [TOWER], SPLIT, slice(None)),
     "adapter": (["llava"], ["student.lora.rank=4"], [], slice(-2, None)),
