@@ -152,7 +152,7 @@ class Vision:
 
     def _tokens(self, sequence: Prompt) -> Iterator[tuple[Image, Array]]:
         """Each image that the sequence has reached, with the indexes of its tokens."""
-        left = np.flatnonzero(sequence.ids == self._processor.token_id) if sequence.images else np.zeros(0)
+        left: Array = np.flatnonzero(sequence.ids == self._processor.token_id) if sequence.images else np.zeros(0)
         for image in sequence.images:
             if len(left):
                 kept = self._kept.get((self.adapter, image.digest))
@@ -181,11 +181,11 @@ class Vision:
             model(**inputs, use_cache=False)
         except _Reached as reached:
             [given] = reached.args
-        tokens = (inputs["input_ids"][0] == self._processor.token_id).nonzero()[:, 0]
+        tokens = torch.from_numpy(np.flatnonzero(inputs["input_ids"].cpu().numpy() == self._processor.token_id))
         positions, offsets = given.get("position_ids"), None
         if positions is not None and positions.ndim == 3:
             self._has_axes, indexes = True, torch.cat([tokens, tokens[-1:] + 1])
-            offsets = (positions[:, 0, indexes] - indexes).cpu().numpy()
+            offsets = (positions.cpu()[:, 0, indexes] - indexes).numpy()
         return _Seen(given["inputs_embeds"][0, tokens], offsets)
 
     def _inputs(self, text: str, images: Sequence[Image]) -> dict[str, Tensor]:
