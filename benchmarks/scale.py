@@ -63,6 +63,7 @@ class Scenario:
 
 # An 8B LoRA student and four 8B teachers. Every response is cut, so a sample has 1,024 tokens with its prompt.
 FOUR_TEACHERS = Scenario(1, 1, 1, speed=1, updates=4, batch=128, lag=0, median=2**20, longest=768, teachers="abcd")
+UNEVEN = replace(FOUR_TEACHERS, lag=2, updates=10, median=768)  # Samples are then finished one by one.
 
 SCENARIOS = {
     "36 GPUs": Scenario(8, 24, 4, speed=1),
@@ -72,8 +73,9 @@ SCENARIOS = {
     "1,024 GPUs": Scenario(228, 682, 114, speed=1, updates=7),
     "apart": FOUR_TEACHERS,
     "teacher_turns": replace(FOUR_TEACHERS, placement="teacher_turns"),
-    "teacher_turns at lag 2": replace(FOUR_TEACHERS, placement="teacher_turns", lag=2, updates=9, median=768),
     "turns": replace(FOUR_TEACHERS, placement="turns"),
+    "apart at lag 2": UNEVEN,
+    "teacher_turns at lag 2": replace(UNEVEN, placement="teacher_turns"),
 }
 
 
@@ -226,15 +228,13 @@ def pace(services: Services) -> dict[str, Any]:
     seconds, training = sum(row["seconds"] for row in steady), sum(r["seconds_by_phase"]["train"] for r in steady)
     ranks = [list(busy[row["update"]].values()) for row in steady]
     tokens = sum(map(_tokens, steady))
-    read = tokens + PROMPT_TOKENS * scenario.batch * len(steady)
-    arithmetic = [
-        tokens / simulated_gpus.GENERATED / scenario.rollout,
-        read / simulated_gpus.SCORED / scenario.teacher / len(scenario.processes),
-        read / simulated_gpus.TRAINED / scenario.trainer,
-    ]
+    if not scenario.lag:  # The stages follow each other, and the rest goes to copies, waits and the services' own work.
+        read = tokens + PROMPT_TOKENS * scenario.batch * len(steady)
+        arithmetic = tokens / simulated_gpus.GENERATED / scenario.rollout
+        arithmetic += read / simulated_gpus.SCORED / scenario.teacher / len(scenario.processes)
+        arithmetic += read / simulated_gpus.TRAINED / scenario.trainer
+        figures["beyond_arithmetic"] = 1 - arithmetic / (seconds * scenario.speed)
     return figures | {
-        # Of an update's time, the share for copies, for waits and for the services' own work.
-        "beyond_arithmetic": 1 - (max if scenario.lag else sum)(arithmetic) / (seconds * scenario.speed),
         "trainer_idle": 1 - training / seconds,
         "slowest_rank": max(max(each) / fmean(each) for each in ranks),
         "update_over_ideal": training / sum(map(fmean, ranks)),  # The ranks also wait for each other at every pass.

@@ -91,6 +91,19 @@ async def test_calls_are_served_in_groups_and_each_model_is_copied_at_most_once_
 
 
 @in_a_loop
+async def test_a_model_keeps_its_seat_if_its_calls_come_just_after_anothers(monkeypatch):
+    monkeypatch.setattr(rota_module, "LINGER_SECONDS", 0.25)
+    async with taking_turns("ab", 1) as (_, device, call):
+        await call("a", 1)
+        await asyncio.sleep(0.3)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(call("b", 2))
+            await asyncio.sleep(0.01)
+            await call("a", 2)
+    assert device.order("copy") == "ab"
+
+
+@in_a_loop
 async def test_the_next_model_is_copied_while_one_works():
     async with taking_turns("abc", 2) as (_, device, call):
         await asyncio.gather(call("a"), call("b", seconds=0.3), call("c"))

@@ -107,7 +107,7 @@ class Rota:
                     leaving = min(idle, key=lambda model: model.used_at, default=None)
                     if len(self._seated) < self._seats:
                         self._copying = tasks.create_task(self._seat(following))
-                    elif leaving and (pause := leaving.used_at + LINGER_SECONDS - time.monotonic()) <= 0:
+                    elif leaving and (pause := _lingering(leaving, following)) <= 0:
                         self._seated.remove(leaving)
                         self._copying, pause = tasks.create_task(self._seat(following, leaving)), None
                 with suppress(TimeoutError):
@@ -157,3 +157,8 @@ class Rota:
         seconds = round(time.monotonic() - start, 3)
         log.info("teacher_copied", teacher=model.name, update=min(updates, default=None), seconds=seconds)
         self._changed.set()
+
+
+def _lingering(idle: Model, following: Model) -> float:
+    """For how much longer an idle model keeps its seat. Its calls may be just behind those of the `following` one."""
+    return max(idle.used_at, min(following.waiting.values()).came) + LINGER_SECONDS - time.monotonic()
