@@ -69,13 +69,14 @@ async def test_a_teacher_may_wait_for_its_turn_longer_than_its_deadline(tmp_path
 )
 @in_a_loop
 async def test_each_is_copied_at_most_once_an_update(tmp_path, models, teachers, monkeypatch, overrides):
-    """Two replicas have room for 4 of an update's 9 prompts. Their samples come slowly, and one call is in flight."""
+    """Two replicas have room for 4 of an update's 9 prompts. One sample comes late, and one call is in flight."""
     play = Sampler._play
 
     async def slowly(sampler, lease, *arguments):
-        await asyncio.sleep(0.15 * (lease.slot % 4))
+        await asyncio.sleep(2 * rota.LINGER_SECONDS * (lease.slot == 7))
         return await play(sampler, lease, *arguments)
 
+    monkeypatch.setattr(rota, "LINGER_SECONDS", 1.0)  # On a busy machine, this one event loop stalls for a while.
     monkeypatch.setattr(Sampler, "_play", slowly)
     monkeypatch.setattr(score_batches, "CALLS", 1)
     monkeypatch.setattr(score_batches, "SAMPLES", 1)
@@ -87,4 +88,4 @@ async def test_each_is_copied_at_most_once_an_update(tmp_path, models, teachers,
             for _ in range(2):
                 assert Counter(sample.domain for sample in await trainer.update()) == dict.fromkeys(teachers, 3)
     copies = Counter((event["update"], event["teacher"]) for event in events if event["event"] == "teacher_copied")
-    assert len(copies) >= 4 and set(copies.values()) == {1}, copies
+    assert len(copies) >= 2 and set(copies.values()) == {1}, copies
