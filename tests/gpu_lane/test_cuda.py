@@ -46,7 +46,7 @@ def test_the_memory_estimate_covers_a_real_update(tmp_path, models, checkpointin
     learner = make_learner(config, Ranks(torch.device("cuda")))
     for update in (1, 2):
         learner.step(update, [[scored_sample(1000, seed)] for seed in range(8)])
-    estimate = estimate_gpus(config, 1, 80 * 2**30, 1024).gpus[0]["training"]
+    estimate = estimate_gpus(config, 1, 80 * 2**30, 1024).phases[0][""]["training"]
     assert 0.3 * estimate < torch.cuda.max_memory_allocated() < estimate
 
 

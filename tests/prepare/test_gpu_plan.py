@@ -109,9 +109,9 @@ def test_memory_is_summed_by_gpu_with_a_warning_where_it_cannot_fit(tmp_path, mo
         return estimate_gpus(make_config(tmp_path, large, *overrides), count, 80 * GIB, 1024)
 
     alone = estimate(1)
-    assert list(alone.gpus[0]) == ["training", "rollout", "teachers.left", "teachers.right"]
-    assert 16 * 6.74e9 < alone.gpus[0]["training"] < 20 * 6.74e9
-    assert 2 * 6.74e9 < alone.gpus[0]["teachers.left"] < 2.5 * 6.74e9
+    assert list(alone.phases[0][""]) == ["training", "rollout", "teachers.left", "teachers.right"]
+    assert 16 * 6.74e9 < alone.phases[0][""]["training"] < 20 * 6.74e9
+    assert 2 * 6.74e9 < alone.phases[0][""]["teachers.left"] < 2.5 * 6.74e9
     assert [warning[:16] for warning in alone.faults] == ["GPU 0 cannot fit"]
     assert estimate(1, "student.lora.rank=16").faults == estimate(7, "training.ranks=4").faults == []
     [warning] = estimate(7, "training.ranks=4", "teachers.left.engine.memory_share=0.1").faults

@@ -56,7 +56,7 @@ def test_the_campaign_fits_80_gb_gpus_with_the_values_for_them(tmp_path):
     assert not estimate_gpus(shipped(files[:1], models)[0], 16, H100, 2048).fits
     config, values = shipped(files, models)
     estimate = estimate_gpus(config, 16, H100, 2048)
-    assert (estimate.faults + estimate.warnings, len(estimate.gpus)) == ([], 16)
+    assert (estimate.faults + estimate.warnings, len(estimate.phases)) == ([], 16)
     assert estimate.shares["teachers.countdown"] + 0.05 < config.teachers["countdown"].engine.memory_share
     limit = int(values["trainer"]["resources"]["limits"]["memory"].removesuffix("Gi")) * GIB
     assert 8 * 34e9 < sum(host_bytes(config).values()) < 0.8 * limit
@@ -130,7 +130,7 @@ def test_sglang_is_planned_at_the_share_that_it_is_given_by_default(large):
 
 def test_offload_moves_the_moments_from_the_gpus_to_the_host(large):
     plain, offloaded = large("training.ranks=2"), large("training.ranks=2", "training.offload_optimizer=true")
-    before, after = (estimate_gpus(config, 5, H100, 1024).gpus[0]["training"] for config in (plain, offloaded))
+    before, after = (estimate_gpus(config, 5, H100, 1024).peak(0) for config in (plain, offloaded))
     assert 2 * (before - after) == pytest.approx(host_bytes(offloaded)["optimiser"], rel=0.06)
     assert host_bytes(plain)["optimiser"] == 0
     assert warnings_of(plain, Hardware(5, H100, 40 * GIB)) == []

@@ -93,7 +93,8 @@ def test_a_phase_has_its_own_roles_and_what_the_others_leave_behind(large):
     assert phases["scoring"]["teachers.left"] - one_seat["scoring"]["teachers.left"] == pytest.approx(WEIGHTS, rel=0.02)
     served = estimate(large("placement=turns", *(f"teachers.{name}.engine={{type: sglang}}" for name in NAMES)))
     assert served.phases[0]["training"][WAITING] == pytest.approx(CUDA_CONTEXT + 4 * SLEEPING_SERVER)
-    assert served.gpus[0]["teachers.left"] > 0.85 * 80 * GIB + 3 * SLEEPING_SERVER and served.warnings == []
+    assert served.phases[0]["scoring"]["teachers.left"] > 0.85 * 80 * GIB + 3 * SLEEPING_SERVER
+    assert served.warnings == []
 
 
 def test_the_host_holds_what_waits_and_the_copies_take_time(large):
@@ -109,7 +110,8 @@ def test_the_host_holds_what_waits_and_the_copies_take_time(large):
 
 def test_a_teacher_has_a_cache_for_a_warm_up_that_mopd_may_choose(large):
     def teacher(*overrides):
-        return estimate(large("strategy=auto", "sampling.max_tokens=512", *overrides)).gpus[0]["teachers.left"]
+        phases = estimate(large("strategy=auto", "sampling.max_tokens=512", *overrides)).phases[0]
+        return sum(sizes.get("teachers.left", 0) for sizes in phases.values())
 
     row = 1024 * 2 * 2 * 8192 * 2
     # Its domain has 8 samples in an update. Only if the roles overlap are those of three under way at once.
@@ -138,7 +140,8 @@ def test_quantised_weights_are_counted_at_their_size(large):
     saved = {key: (plain.host[key] - rounded.host[key]) / in_layers for key in plain.host if "pinned" in key}
     nf4 = 2 - 1 / 2 - 4 / 64
     assert saved == pytest.approx({"pinned trainer": nf4, "pinned rollout": nf4, "pinned teacher": 4}, rel=0.01)
-    assert all(rounded.gpus[0][key] < plain.gpus[0][key] - 3 * GIB for key in plain.gpus[0])
+    for phase, sizes in plain.phases[0].items():
+        assert sum(rounded.phases[0][phase].values()) < sum(sizes.values()) - 3 * GIB
 
 
 @pytest.mark.parametrize(

@@ -45,14 +45,6 @@ class Estimate:
     def peak(self, gpu: int) -> float:
         return max(sum(sizes.values()) for sizes in self.phases[gpu].values())
 
-    @property
-    def gpus(self) -> dict[int, Sizes]:
-        """By GPU, what each role takes while it works."""
-        return {
-            gpu: {key: size for sizes in phases.values() for key, size in sizes.items() if key != WAITING}
-            for gpu, phases in self.phases.items()
-        }
-
 
 class Planner:
     """For `count` GPUs of `size` bytes, on a host that has `host` bytes if that is known."""
