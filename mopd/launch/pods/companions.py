@@ -63,7 +63,8 @@ class Companions:
                     self._supervisor.mend(update)
                     await asyncio.sleep(SECONDS)
             except MopdError as error:
-                return error
+                # The rest is the end of its log, for which a termination message has no room.
+                return type(error)(f"{str(error).splitlines()[0][:2000]}; its log is in {self._logs}")
             finally:
                 self._supervisor.close()
 
