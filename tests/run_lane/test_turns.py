@@ -85,7 +85,11 @@ def test_at_lag_0_teachers_that_take_turns_give_the_same_weights(tmp_path, confi
 def test_at_lag_0_roles_that_take_turns_give_the_same_weights_and_scores(tmp_path, configure, train, apart):
     train(configure(tmp_path), *AT_LAG_0, "placement=turns")
     assert_same_weights(apart, output := tmp_path / "run")
-    assert read_json(output / "summary.json")["eval"] == read_json(apart / "summary.json")["eval"]
+    for ours, theirs in zip(*(read_json(run / "summary.json")["evaluations"] for run in (output, apart)), strict=True):
+        # Timing decides which held-out answers share a teacher's pass, and so how their scores round.
+        assert ours["domains"]["a"]["reverse_kl"] == pytest.approx(theirs["domains"]["a"]["reverse_kl"], rel=1e-6)
+    copies = Counter((e["teacher"], e["update"]) for e in chaos.events(output, "*", "teacher_copied") if e["update"])
+    assert set(copies.values()) == {1}
     assert " ".join(holders(output)).count("rollout teacher trainer") >= UPDATES - 3  # Evaluations add turns.
     seconds = read_lines(output / "metrics.jsonl")[2]["turn_seconds"]
     assert seconds.keys() == {"rollout", "teacher", "trainer"}
