@@ -117,11 +117,11 @@ class Processor:
         return done + left
 
     def check(self, ids: Array, images: Sequence[Image]) -> None:
-        """Raises ValueError unless the ids have the tokens of the images, or of the first few, as it writes them."""
-        ends = list(accumulate(self.expansion(image).tokens for image in images))
-        if (count := int(np.count_nonzero(ids == self.token_id))) not in ends:
+        """Raises ValueError unless the ids have the tokens of the images, as it writes them."""
+        expected = sum(self.expansion(image).tokens for image in images)
+        if (count := int(np.count_nonzero(ids == self.token_id))) != expected:
             raise ValueError(
-                f"the ids have {count} image tokens, and the processor of {self.name} makes {ends[-1]} of these "
+                f"the ids have {count} image tokens, and the processor of {self.name} makes {expected} of these "
                 "images; give the models that read the same ids the same `processor` settings"
             )
 

@@ -4,7 +4,7 @@ import copy
 import os
 import re
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any
@@ -129,9 +129,6 @@ class Tokenizer:
         if images:
             self._require_tower()
             self.processor.check(ids, images)
-        elif self.unsampled and self.processor.token_id in ids:
-            spelt = self.inner.decode([self.processor.token_id])
-            raise ValueError(f"the text has `{spelt}`, which stands for an image, and there is none; add or remove it")
 
     def _require_tower(self) -> None:
         if not self.sees_images:
@@ -159,10 +156,22 @@ class Tokenizer:
 
     def cautions(self, messages: Messages, has_reply: bool) -> list[str]:
         """Returns warnings about messages that the model can read, but probably not as the user intended."""
+        found = list(self._image_cautions(messages)) if self.sees_images else []
         if not self._is_templated(messages):
-            return []
+            return found
         read = _through_last_reply(messages) if has_reply else messages
-        return list(self._template_for(messages).losses(read, has_reply))
+        return [*found, *self._template_for(messages).losses(read, has_reply)]
+
+    def _image_cautions(self, messages: Messages) -> Iterator[str]:
+        if images_of(messages):
+            ids = self._encode(self._template_for(messages).prompt(as_messages("Hello.")))
+            if self._start_for(ids) + ids != self.encode_prompt("Hello.").tolist():
+                yield (
+                    f"the processor of {self.name} writes this row, and its tokenizer writes any row that has no image "
+                    "in another way; when you serve the model, tokenise those with the tokenizer too"
+                )
+        elif any(MARK in message["content"] for message in messages):
+            yield f"the row has an `{MARK}` mark and no image, so it is text; if it has one, set `fields.images`"
 
     def _encode_text(self, messages: Messages) -> tuple[list[int], Array]:
         reply, given = messages[-1]["content"], messages[-1].get(GIVEN, 0)
@@ -323,9 +332,7 @@ class Tokenizer:
         if images:
             text, moved = self.processor.expand(text, images)
             ids, token_at = self._encode_with_places(text)
-            # Unlike a tokenizer, a processor adds the beginning-of-text token if its template has not.
-            bos = self.inner.bos_token_id
-            start = [bos] if self.inner.encode("a")[0] == bos != ids[0] else []
+            start = self._start_for(ids)
             return start + ids, lambda place: len(start) + token_at(moved(place))
         if not self.inner.is_fast or BREAK in text:
             ids = self._encode(text)
@@ -333,6 +340,11 @@ class Tokenizer:
         _check_text(text)
         found = self.inner(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         return list(found["input_ids"]), partial(bisect_right, [end for _, end in found["offset_mapping"]])
+
+    def _start_for(self, ids: list[int]) -> list[int]:
+        """Unlike a tokenizer, a processor adds the beginning-of-text token if its template has not."""
+        bos = self.inner.bos_token_id
+        return [bos] if self.inner.encode("a")[0] == bos != ids[0] else []
 
     def end_of_text(self) -> int:
         if not self.stop_ids:

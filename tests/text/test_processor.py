@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from engines.driving import generate, use
 from mopd.base.errors import InputError
@@ -12,7 +13,7 @@ from mopd.models.stored.model_files import copy_model_files
 from mopd.samples.prompt import make_prompt
 from mopd.text.tokenizer import Tokenizer
 from support import load_engine, load_tokenizer
-from vision_models import TESTED, Plain
+from vision_models import IMAGE, TESTED, Plain
 
 
 @pytest.mark.parametrize("kind", TESTED)
@@ -64,7 +65,27 @@ def test_images_and_their_tokens_must_go_together(seeing, pictured, models):
     with pytest.raises(ValueError, match="reads only text"):
         load_tokenizer(models["student"]).encode_prompt(pictured[0][:1])
     tokenizer, [message] = load_tokenizer(str(seeing / "qwen3_5")), pictured[0][:1]
-    with pytest.raises(ValueError, match="stands for an image, and there is none"):
-        tokenizer.encode_prompt("What is <|image_pad|>?")
+    twice = make_prompt([message | {"content": "<image><image>", "images": 2 * message["images"]}], tokenizer)
+    with pytest.raises(ValueError, match="the same `processor` settings"):  # as if it made twice as many of each
+        tokenizer.check_images(twice.ids, 2 * twice.images)
     with pytest.raises(ValueError, match="2 times for 1 images"):
         tokenizer.encode_prompt([message | {"content": "<image> and <|image_pad|>"}])
+
+
+@pytest.mark.parametrize(("kind", "token"), [("qwen3_5", "<|image_pad|>"), ("smolvlm", "<image>")])
+def test_a_row_of_text_may_spell_the_image_token(seeing, kind, token):
+    tokenizer, plain = load_tokenizer(str(seeing / kind)), Plain(seeing / kind)
+    prompt = make_prompt(chat := [{"role": "user", "content": f"What is {token}?"}], tokenizer)
+    assert IMAGE in prompt.ids
+    [said] = generate(load_engine(str(seeing / kind)), [Request(prompt, 1)])
+    expected = plain.model(torch.tensor(prompt.ids)[None].long()).logits[0, -1].log_softmax(-1)[said.tokens[0]]
+    assert said.logprobs[0] == pytest.approx(expected.item(), abs=1e-4)
+    assert ["and no image" in caution for caution in tokenizer.cautions(chat, False)] == [True] * (token == "<image>")
+
+
+@pytest.mark.parametrize("kind", TESTED)
+def test_it_warns_exactly_if_the_processor_would_write_rows_of_text_in_another_way(seeing, pictured, kind):
+    tokenizer, text = load_tokenizer(str(seeing / kind)), pictured[-1][:1]
+    differs = tokenizer.encode_prompt(text).tolist() != Plain(seeing / kind).inputs(text)["input_ids"][0].tolist()
+    assert len(tokenizer.cautions(pictured[0][:1], False)) == differs == (kind == "llava")
+    assert not tokenizer.cautions(text, False)
