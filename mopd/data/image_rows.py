@@ -58,7 +58,8 @@ def attach(fields: dict[str, Any], columns: list[str], find: Find) -> None:
         return found[source]
 
     pool = [image(value) for column in columns for value in listed(fields[column])]
-    keys = [key for key in ASKING if isinstance(fields.get(key), list | str) and fields[key]]
+    keys = [key for key in ASKING if isinstance(fields.get(key), list | str if key == "prompt" else list)]
+    keys = [key for key in keys if fields[key]]
     if not keys:
         raise ValueError("the row has images, and no `prompt` or `messages` to show them in")
     for key in keys:

@@ -126,6 +126,7 @@ def test_bytes_in_parquet_a_list_in_a_table_and_a_named_column_among_rows_of_tex
         ({"image": PATHS[0], "images": PATHS}, "both `image` and `images`"),
         ({"image": "https://me:secret@example.invalid/a"}, r"image https://example\.invalid/a is remote.*fetch_images"),
         ({"prompt": [user("A"), {"role": "assistant", "content": "<image>"}], "image": PATHS[0]}, ".* in a reply"),
+        ({"prompt": None, "messages": '[{"role": "user"}]', "image": PATHS[0]}, "no `prompt` or `messages` to show"),
         ({"messages": [user(ANY | {"path": PATHS[0]})]}, "only one of `prompt` and `messages`"),
     ],
 )
