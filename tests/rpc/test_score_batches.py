@@ -98,6 +98,21 @@ def test_a_teacher_that_is_only_slow_fails_no_attempt_and_gets_a_bounded_queue()
     assert [unpack(reply.logprobs, FLOAT).item() for reply in replies] == [-token for token in range(most + 100)]
 
 
+def test_the_bytes_of_images_count_in_the_size_of_a_call():
+    request, sizes = ScoreRequest(prompt={"images": ["x" * (score_batches.BYTES // 2)]}), []
+
+    def score_many(call):
+        sizes.append(len(call.requests))
+        return SimpleNamespace(read=AsyncMock(return_value=grpc.aio.EOF), cancel=lambda: None)
+
+    async def main():
+        batches = score_batches.ScoreBatches(SimpleNamespace(ScoreMany=score_many), seconds=2)
+        await asyncio.gather(*(batches.score(request) for _ in range(5)), return_exceptions=True)
+
+    asyncio.run(main())
+    assert sizes == [2, 2, 1]
+
+
 def test_a_teacher_that_makes_no_progress_fails_the_waiting_samples_too_and_drops_its_work(monkeypatch):
     monkeypatch.setattr(score_batches, "CALLS", 1)
     monkeypatch.setattr(score_batches, "SAMPLES", 1)

@@ -52,7 +52,7 @@ class ScoreBatches:
             if not scored.cancelled():
                 response = len(request.response)
                 tokens += (len(request.prompt.ids) + response) // 4
-                size += len(request.candidates) + 2 * request.top_k * response
+                size += len(request.candidates) + 2 * request.top_k * response + sum(map(len, request.prompt.images))
                 if batch and (tokens > TOKENS or size > BYTES):
                     break
                 batch.append((request, scored))
