@@ -21,6 +21,7 @@ from mopd.base.readable import check_readable
 FORMAT_VERSION = 1
 INDEX = "files.json"
 MODEL_FILES = "model"  # in a checkpoint: all of a Hugging Face folder but the weights
+ADAPTER_PROCESSOR = "processor_settings.json"  # beside an adapter that was trained with `student.processor`
 TRAINER_LOCK = ".trainer.lock"
 
 

@@ -40,6 +40,15 @@ def roles_can_take_turns(rollout: RolloutConfig, teachers: Mapping[str, TeacherC
             raise ValueError(f"{key}.engine: it cannot release its memory, as `placement: turns` needs; use torch")
 
 
+def reference_sees_the_same(student: StudentConfig, phase: Phase) -> None:
+    reference = phase.teaching.teachers.get(name := phase.needs.reference or "")
+    if reference and reference.model == student.model and (reference.processor or {}) != (student.processor or {}):
+        raise ValueError(
+            f"teachers.{name}.processor: the KL penalty would compare the student with a reference that sees other "
+            "pixels; give it the same settings as student.processor"
+        )
+
+
 def routes_are_reported(rollout: RolloutConfig, phase: Phase) -> None:
     if not phase.needs.samples:
         raise ValueError(f"training.replay_routes: {phase.objective.type} samples nothing, so has no routes; remove it")

@@ -226,6 +226,7 @@ class RunConfig(Section):
         if self.training.replay_routes:
             rules.routes_are_reported(self.rollout, phase)
         rules.domains_are_complete(self.domains, phase)
+        rules.reference_sees_the_same(self.student, phase)
         if self.student.merge:
             rules.merge_has_teachers(self._names_to_merge, self.teachers)
         rules.teachers_score_enough(phase, self.chooses_objective)

@@ -16,7 +16,7 @@ from mopd.config import ModelConfig, SamplingConfig, TeacherConfig, TeacherEngin
 from mopd.engines import Served
 from mopd.models.lora import ADAPTER_CONFIG, read_adapter_config
 from mopd.runs.relocation import find_base
-from mopd.runs.stored_models import described_model, whole_model
+from mopd.runs.stored_models import adapter_processor, described_model, whole_model
 from mopd.text.tokenizer import Tokenizer
 
 
@@ -56,7 +56,8 @@ class KnownModels:
         named = [self.student, *(teacher.source for teacher in self.teachers.values() if teacher.model)]
         other = ModelConfig(model=model, trust_remote_code=self.student.trust_remote_code)
         found = next((source for source in named if source.model == model), other)
-        return (found.model_copy(update={"revision": revision}) if revision else found), adapter
+        own = {"revision": revision, "processor": adapter_processor(adapter)}
+        return found.model_copy(update={key: value for key, value in own.items() if value}), adapter
 
     @contextmanager
     def serving(

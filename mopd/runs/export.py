@@ -16,7 +16,7 @@ from torch import Tensor
 from mopd.base import terminal
 from mopd.base.errors import InputError, RunError
 from mopd.base.ownership import replace_files
-from mopd.base.run_folder import MODEL_FILES, RunFolder, read_document, scratch_path
+from mopd.base.run_folder import ADAPTER_PROCESSOR, MODEL_FILES, RunFolder, read_document, scratch_path
 from mopd.base.system import release_memory
 from mopd.config import ModelConfig
 from mopd.hub import is_tied, skeleton
@@ -206,7 +206,7 @@ def _merged(checkpoint: Path, adapter: Path, trust_remote_code: bool) -> _Traine
     adapter.mkdir()
     described = json.loads((checkpoint / lora.ADAPTER_CONFIG).read_bytes()) | {"base_model_name_or_path": name}
     (adapter / lora.ADAPTER_CONFIG).write_text(json.dumps(described, indent=2, sort_keys=True))
-    for path in (checkpoint / MODEL_FILES).glob(CARD):
+    for path in (*(checkpoint / MODEL_FILES).glob(CARD), *checkpoint.glob(ADAPTER_PROCESSOR)):
         shutil.copy(path, adapter)
     # Merged in fp32: added to bf16 weights, a small adapter would round away.
     source = ModelConfig(model=name, revision=config.revision, trust_remote_code=trust_remote_code)

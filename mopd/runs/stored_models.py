@@ -2,15 +2,17 @@
 
 import hashlib
 import json
+import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from mopd.base.errors import InputError, blaming
 from mopd.base.readable import check_readable
-from mopd.base.run_folder import INDEX, MODEL_FILES, find_model, is_checkpoint, lock
+from mopd.base.run_folder import ADAPTER_PROCESSOR, INDEX, MODEL_FILES, find_model, is_checkpoint, lock, read_document
 from mopd.config import ModelConfig, StudentConfig, TeacherConfig
 from mopd.config.plan import Plan
 from mopd.runs.relocation import find_base
@@ -88,8 +90,22 @@ def source_and_adapter(teacher: TeacherConfig) -> tuple[ModelConfig, str | None]
     """What a command loads to run this teacher by itself."""
     from mopd.models.lora import fetch_adapter  # Imported late, so that the launcher does not load torch.
 
-    teacher = _on_its_base(teacher)
+    teacher = _with_its_processor(_on_its_base(teacher))
     return teacher.source, fetch_adapter(teacher)
+
+
+def adapter_processor(adapter: str | None) -> dict[str, Any] | None:
+    """The `processor` settings that an adapter in a folder was trained with. Its base's files do not have them."""
+    is_stored = adapter and os.path.isfile(Path(adapter, ADAPTER_PROCESSOR))  # noqa: PTH113 - it never raises
+    return dict(read_document(Path(adapter, ADAPTER_PROCESSOR))["processor"]) if adapter and is_stored else None
+
+
+def _with_its_processor(teacher: TeacherConfig) -> TeacherConfig:
+    if teacher.processor is not None or not (settings := adapter_processor(teacher.adapter)):
+        return teacher
+    if teacher.shares_base:  # Which teachers share a process, and so a processor, is planned from the config alone.
+        raise InputError(f"its adapter was trained with `processor: {json.dumps(settings)}`; give the teacher that key")
+    return teacher.model_copy(update={"processor": settings})
 
 
 def _on_its_base(teacher: TeacherConfig) -> TeacherConfig:
@@ -116,6 +132,6 @@ def _located(
     found = dict(teachers)
     for name in (name for name in teachers if teachers[name].model):
         with blaming(f"teachers.{name}"):
-            teacher = _on_its_base(teachers[name])
+            teacher = _with_its_processor(_on_its_base(teachers[name]))
             found[name] = teacher.model_copy(update={"model": locate(find_model(str(teacher.model)), teacher)})
     return found

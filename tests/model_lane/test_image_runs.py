@@ -12,8 +12,11 @@ from image_passes import TOWER, conversations, learner_of
 from launch.whole_runs import assert_whole
 from launching import write_config
 from mopd.base.errors import InputError
+from mopd.config import TeacherConfig
 from mopd.config.config_file import load_config
 from mopd.engines.base import Query
+from mopd.evaluation.loading import KnownModels
+from mopd.runs.stored_models import described_teachers
 from mopd.samples.prompt import make_prompt
 from mopd.tasks import TASKS
 from support import load_engine, load_tokenizer, puzzle_rows, recipe, write_rows
@@ -84,3 +87,29 @@ def test_a_tower_cannot_be_trained_on_text_or_through_an_adapter(tmp_path, model
         train(write_config(tmp_path, models), TOWER)
     with pytest.raises(InputError, match="an adapter leaves the tower frozen"):
         train(write_config(tmp_path, models), TOWER, "student.lora.rank=4")
+
+
+SMALL = {"size": {"shortest_edge": 64, "longest_edge": 128}}
+
+
+def test_the_reference_of_a_kl_penalty_must_see_what_the_student_sees(tmp_path):
+    model = write_seeing(tmp_path / "model", "qwen3_5")
+    settings = ["objective={type: grpo, group_size: 4, kl_coeff: 0.1, reference: left}", f"student.processor={SMALL}"]
+    with pytest.raises(InputError, match=r"teachers\.left\.processor"):
+        load_config(write_run(tmp_path, model, model), settings)
+    load_config(tmp_path / "run.yaml", [*settings, f"teachers.left.processor={SMALL}"])
+
+
+def test_an_exported_adapter_keeps_the_settings_of_its_processor(tmp_path, train):
+    model, adapter = write_seeing(tmp_path / "model", "qwen3_5"), str(tmp_path / "run/adapter")
+    write_rows(tmp_path / "rows.jsonl", [{"prompt": "Hi", "completion": "Hello"}])
+    tree = {"output": "run", "objective": {"type": "sft"}, "domains": {"a": {"train": "rows.jsonl"}}}
+    tree |= {"student": {"model": model, "lora": {}, "processor": SMALL}, "training": {"updates": 1}}
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump(tree))
+    train(tmp_path / "run.yaml")
+    config = load_config(tmp_path / "run.yaml", ["student.processor=null"])
+    assert KnownModels(config.student, {}, config.rollout.engine).find_source(adapter)[0].processor == SMALL
+    for given, expected in [(None, SMALL), ({}, {})]:
+        assert described_teachers({"t": TeacherConfig(model=adapter, processor=given)})["t"].processor == expected
+    with pytest.raises(InputError, match=r"teachers\.t: .*was trained with `processor: .*128"):
+        described_teachers({"t": TeacherConfig(model=model, adapter=adapter)})

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mopd import hub
 from mopd.base.errors import InputError
+from mopd.base.run_folder import ADAPTER_PROCESSOR, write_document
 from mopd.base.system import release_memory
 from mopd.config import Needs, RolloutConfig, StudentConfig, TrainingConfig
 from mopd.models import lora, quantization, token_rows
@@ -198,6 +199,8 @@ class Student:
         model_files.set_stop_ids(folder, self.tokenizer.stop_ids, self.module.config)
         if self.adapter:
             self.adapter.save_pretrained(checkpoint_folder)
+            if self._source.processor:
+                write_document(checkpoint_folder / ADAPTER_PROCESSOR, {"processor": self._source.processor})
         elif self._untrained:
             save_file(self._untrained, checkpoint_folder / untrained.FILE)
 
