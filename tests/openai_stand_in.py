@@ -38,6 +38,7 @@ class StandIn:
         self.words, self.key, self.scales = WORDS, None, False
         self.name, self.keys = "served", set()  # the model that its replies name, and the keys that it was sent
         self.max_logprobs = None  # With None, it knows no `prompt_logprobs`, like SGLang.
+        self.expansion = None  # an image's placeholder, and how many it makes of one. With None, it takes no images.
         self.messages = []  # what it says in its next chats, before it goes back to "7"
         # A fault takes the reply's choice and the reply. It changes them, or returns the response to send instead.
         self.faults, self.lasting_fault = [], None
@@ -69,6 +70,24 @@ class StandIn:
             request.transport.close()
         return instead if isinstance(instead, web.Response) else web.Response(text=json.dumps(reply))
 
+    async def read_images(self, request):
+        if not self.expansion:
+            return web.json_response({"detail": "Not Found"}, status=404)
+        self.requests.append(body := await request.json())
+        (image, count), options = self.expansion, body["sampling_params"]
+        prompt = [token for token in body["token_ids"] for _ in range(count if token == image else 1)]
+        reply = self.reply({"prompt": prompt, "return_token_ids": True, **options})
+        [choice] = reply["choices"]
+        reply["prompt_logprobs"] = self.ranked(prompt, options["prompt_logprobs"], table())
+        return web.json_response(reply | {"model": self.name, "prompt_token_ids": choice.pop("prompt_token_ids")})
+
+    def ranked(self, prompt, count, scores):
+        """Each position has the prompt's own token first, whether or not that is among the likeliest."""
+        return [None] + [
+            {str(i): {"logprob": scores[before, i]} for i in [token, *np.argsort(-scores[before])[:count]]}
+            for before, token in pairwise(prompt)
+        ]
+
     def refusal(self, request):
         self.keys.add(given := request.headers.get("Authorization"))
         if self.key and given != f"Bearer {self.key}":
@@ -98,11 +117,7 @@ class StandIn:
             "prompt_token_ids": list(prompt) if gives_ids else None,
         }
         if self.max_logprobs is not None and (count := body.get("prompt_logprobs")):
-            # Each position has the prompt's own token first, whether or not that is among the likeliest.
-            choice["prompt_logprobs"] = [None] + [
-                {str(i): {"logprob": scores[before, i]} for i in [token, *np.argsort(-scores[before])[:count]]}
-                for before, token in pairwise(prompt)
-            ]
+            choice["prompt_logprobs"] = self.ranked(prompt, count, scores)
         return {"choices": [choice], "usage": {"prompt_tokens": len(prompt), "completion_tokens": len(written)}}
 
 
@@ -112,6 +127,7 @@ def serving():
     server, app, loop = StandIn(), web.Application(), asyncio.new_event_loop()
     app.add_routes([web.get("/v1/models", server.list_models), web.post("/v1/completions", server.complete)])
     app.add_routes([web.post("/v1/chat/completions", server.complete)])
+    app.add_routes([web.post("/inference/v1/generate", server.read_images)])
     loop.run_until_complete((runner := web.AppRunner(app, shutdown_timeout=0.1)).setup())
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", server.port).start())
     (thread := threading.Thread(target=loop.run_forever)).start()

@@ -27,7 +27,7 @@ def survey_of(config):
 
 
 def probe(config, name, notes):
-    return probe_teacher(config.contacts[name], config.phase, config.sampling, 5, notes)
+    return probe_teacher(config.contacts[name], config.phase, config.sampling, 5, notes, None)
 
 
 def record_of(config, history, trackers=None):

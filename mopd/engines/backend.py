@@ -67,6 +67,9 @@ class Backend(ABC, Generic[Settings]):
     def check_model(self, source: ModelConfig) -> None:
         """Whether it would run these weights as transformers does."""
 
+    def check_images(self, source: ModelConfig) -> None:
+        """Whether it would read a prompt with images as this model's processor does."""
+
     def check_targets(self, targets: Iterable[str]) -> None:
         """Whether it takes an adapter on the layers of these names."""
 

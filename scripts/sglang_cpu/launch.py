@@ -3,6 +3,7 @@
 SGLang imports two packages that a dense text model never calls: the stand-ins for them can be imported, and raise if
 used. Its LoRA code and its record of routes ask for pinned memory, which needs a GPU and changes no result, so they get
 ordinary memory. The library that unmaps a GPU's memory has a stand-in too, which spoils that memory instead.
+A vision model's processor is loaded without its part for videos, which needs torchvision.
 """
 
 import contextlib
@@ -16,6 +17,7 @@ import types
 import weakref
 
 import torch
+import transformers.processing_utils
 import transformers.utils.import_utils
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -96,6 +98,10 @@ def unpinned(make):
     return functools.wraps(make)(lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs))
 
 
+def without_videos(parts):
+    return classmethod(lambda cls: [name for name in parts(cls) if name != "video_processor"])
+
+
 # At the top level, because the server's workers import this file again.
 transformers.utils.import_utils.is_torchvision_available()  # It caches "no" before the stand-in exists.
 sys.meta_path.append(Finder())
@@ -106,6 +112,8 @@ saver.torch_memory_saver, saver.configure_subprocess = MemorySaver(), contextlib
 torch.Tensor.pin_memory = lambda tensor, *args, **kwargs: tensor
 torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
 torch.cuda.cudart = lambda: types.SimpleNamespace(cudaHostRegister=lambda *_: 0)
+Processor = transformers.processing_utils.ProcessorMixin
+Processor.get_attributes = without_videos(Processor.get_attributes.__func__)
 
 if __name__ == "__main__":
     os.environ.update(
@@ -117,6 +125,7 @@ if __name__ == "__main__":
         SGLANG_CACHE_DIR=tempfile.mkdtemp(),
         HF_HUB_OFFLINE="1",
         OMP_NUM_THREADS="1",
+        TORCHDYNAMO_DISABLE="1",  # A vision tower would compile its rotary embedding.
     )
     from sglang.launch_server import prepare_server_args, run_server
 

@@ -114,9 +114,9 @@ def test_only_a_teachers_forward_pass_is_limited_by_the_wait_of_its_callers(froz
     assert step_allowance(served, TimeoutsConfig(engine=5, teacher=teacher)) == allowance
 
 
-def test_a_server_that_stops_generating_is_killed_and_its_service_is_to_be_restarted(monkeypatch):
+def test_a_server_that_stops_generating_is_killed_and_its_service_is_to_be_restarted(monkeypatch, models):
     monkeypatch.setattr(liveness, "POLL_SECONDS", 0.05)
-    served = Served(ModelConfig(model="org/model"), None, frozen=True)
+    served = Served(ModelConfig(model=models["left"]), None, frozen=True)
 
     async def main():
         config = SglangEngineConfig(command=[sys.executable, "-IS", "-c", WEDGED])

@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 import yaml
 
+import vision_models
+from engines.shown import favouring, largest_difference, prompts
 from launching import ONE_TEACHER, launched, mopd, read_json, read_lines, write_config
 from mopd.base.errors import InputError
 from mopd.base.system import kill_family
@@ -62,9 +64,9 @@ class Vllm:
         self.port, self.log, self.process = free_port(), folder / "server.log", None
         self.url = f"http://127.0.0.1:{self.port}/v1"
 
-    def start(self, model):
+    def start(self, model, *flags):
         command = [PYTHON, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--port", str(self.port)]
-        command += [*FLAGS.split(), "--served-model-name", "teacher", "alias"]
+        command += [*FLAGS.split(), *flags, "--served-model-name", "teacher", "alias"]
         environment = os.environ | ENVIRONMENT | {"VLLM_CACHE_ROOT": str(self.log.parent)}
         with self.log.open("w") as output:
             self.process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
@@ -193,6 +195,29 @@ def test_the_chat_route_writes_the_answers_of_the_model_itself(vllm, models, tok
     config = make_config(tmp_path, models, *teacher(vllm, tokens_only, api="chat"), "sampling.max_tokens=200")
     counts = generate(config, Job(None, max_prompts=8), out := tmp_path / "answers.jsonl")
     assert len(read_lines(out)) == counts["a"]["written"] + counts["b"]["written"] > 0
+
+
+def test_with_images_scores_and_answers_are_those_of_the_torch_engine(vllm, tmp_path, monkeypatch):
+    """`vllm` sets the key, and this model gets a server of its own."""
+    monkeypatch.setitem(vision_models.TEXT, "head_dim", 64)
+    model = vision_models.write_seeing(tmp_path / "model", "smolvlm", edit=favouring([vision_models.IMAGE], -10))
+    shown, server = prompts(tmp_path, load_tokenizer(model)), Vllm(tmp_path)
+    said = [{"role": "user", "content": "Is <image> like <image>?", "images": shown[2].images}]
+
+    async def main():
+        local, engine, chat = load_engine(model), await attach(server, model), await attach(server, model, api="chat")
+        async with running(local.run()), running(engine.run()), running(chat.run()):
+            print("largest difference:", difference := await largest_difference(engine, local, shown, candidates=0))
+            assert difference < 1e-4
+            request, decode = Request(shown[2], 10, 0.0, opening=said), load_tokenizer(model).inner.decode
+            ours, theirs = await chat.generate(request), await local.generate(request)
+            assert decode(ours.tokens, skip_special_tokens=True) == decode(theirs.tokens, skip_special_tokens=True)
+
+    try:
+        server.start(model, "--enable-scale-out")
+        asyncio.run(main())
+    finally:
+        server.stop()
 
 
 def test_a_run_chooses_the_servers_top_k_and_learns_from_it(vllm, models, tokens_only, tmp_path):

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from mopd.base.errors import InputError
+from mopd.data.images import IMAGES, Image, parts_of
 from mopd.data.messages import GIVEN, REASONING, Chat, Messages, read_messages
 from mopd.data.row import as_messages
 from mopd.engines.base import Generation, Query, Request, Scores, check_request
+from mopd.engines.images import data_url
 from mopd.engines.openai.attached import Attached
 from mopd.engines.openai.replies import ChatChoice, ChatCompletion
 from mopd.engines.openai.server import RefusedError, UnusableError
@@ -18,7 +20,7 @@ from mopd.text.chat_template import with_text_arguments
 NO_SCORES = "a server with `api: chat` only writes answers, and gives no scores"
 # Enough for the probe, since a reply that is cut off shows as much as a whole one.
 PROBE_TOKENS = 16
-OUR_FIELDS = (GIVEN, "weight", "error")  # of a message
+OUR_FIELDS = (GIVEN, IMAGES, "weight", "error")  # of a message
 
 
 class ChatEngine(Attached):
@@ -38,6 +40,7 @@ class ChatEngine(Attached):
         }
         # OpenAI's own API refuses a key that it does not know, so these are sent only if they are set.
         extras = {"tools": chat.tools, "top_k": request.top_k, "chat_template_kwargs": self._tokenizer.template_args}
+        extras |= {"mm_processor_kwargs": self._tokenizer.processor.settings} if request.prompt.images else {}
         choice = await self._chat(chat, options | {key: value for key, value in extras.items() if value})
         tokens, truncated = self._written(request, chat, choice)
         unknown, versions = np.full(len(tokens), np.nan, np.float32), np.zeros(len(tokens), np.int32)
@@ -53,8 +56,17 @@ class ChatEngine(Attached):
             raise InputError(str(error)) from error
 
     async def _chat(self, messages: Messages, options: dict[str, Any]) -> ChatChoice:
-        body = {"messages": list(map(_for_server, messages)), **options}
+        body = {"messages": [await self._for_server(message) for message in messages], **options}
         return await self._ask("/chat/completions", body, ChatCompletion, ChatCompletion.choice)
+
+    async def _for_server(self, message: dict[str, Any]) -> dict[str, Any]:
+        sent = with_text_arguments({key: value for key, value in message.items() if key not in OUR_FIELDS})
+        return sent | {"content": [await self._part(p) for p in parts_of(message)]} if message.get(IMAGES) else sent
+
+    async def _part(self, part: str | Image) -> dict[str, Any]:
+        if isinstance(part, str):
+            return {"type": "text", "text": part}
+        return {"type": "image_url", "image_url": {"url": await data_url(part, self._tokenizer)}}
 
     def _written(self, request: Request, chat: Chat, choice: ChatChoice) -> tuple[list[int], bool]:
         """The reply's tokens, and whether it was cut off.
@@ -84,10 +96,6 @@ class ChatEngine(Attached):
         replies = read_messages("the server's reply", [{"role": "assistant", **reply}])
         ids, mask = self._tokenizer.encode_conversation(Chat.like(chat, [*chat, *replies]))
         return list(ids[np.flatnonzero(~mask)[-1] + 1 :].tolist())
-
-
-def _for_server(message: dict[str, Any]) -> dict[str, Any]:
-    return with_text_arguments({key: value for key, value in message.items() if key not in OUR_FIELDS})
 
 
 def _letters(text: str) -> str:

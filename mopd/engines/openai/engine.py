@@ -1,4 +1,4 @@
-"""The engine for a teacher that an OpenAI-compatible server runs. It uses only `/models` and `/completions`."""
+"""The engine for a teacher that an OpenAI-compatible server runs. For text it uses `/models` and `/completions`."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,12 +9,14 @@ import numpy as np
 
 from mopd.base.arrays import Array
 from mopd.engines.base import Generation, Query, Request, Scores, check_query, check_request
+from mopd.engines.images import check_scorable, for_server
 from mopd.engines.openai.attached import Attached
 from mopd.engines.openai.probe import find_top_k_limit, probe
-from mopd.engines.openai.replies import Choice, Completion
-from mopd.engines.openai.server import UnusableError
+from mopd.engines.openai.replies import Choice, Completion, TokensReply
+from mopd.engines.openai.server import TOKENS_ROUTE, UnusableError
 from mopd.engines.stream import Stream
 from mopd.rpc.channels import together
+from mopd.samples.prompt import Prompt
 
 T = TypeVar("T")
 
@@ -34,17 +36,19 @@ ONLY_SAMPLED = "this OpenAI-compatible server scores only the sampled tokens"
 class OpenaiEngine(Attached):
     async def score(self, query: Query) -> Scores:
         check_query(query, self._tokenizer, self.context)
+        check_scorable(query, self._tokenizer)
         if query.candidates.size or query.top_k > self.top_k_limit:
             raise ValueError(ONLY_SAMPLED + f", and names only its top {self.top_k_limit}" * bool(self.top_k_limit))
         if query.temperature != 1:
             raise ValueError("an OpenAI-compatible server scores at temperature 1 only")
-        ids, start, stops = [*query.prompt.ids.tolist(), *query.response.tolist()], len(query.prompt), query.stop_action
+        prompt, response, stops = query.prompt, query.response.tolist(), query.stop_action
         # The stop action's probability is a sum, so each sampled stop is scored again with every other in its place.
-        swaps = [(i, other) for i in range(start, len(ids)) if ids[i] in stops for other in stops if other != ids[i]]
-        asked = [(ids, start, query.top_k), *(([*ids[:i], other], i, 0) for i, other in swaps)]
+        swaps = [(i, other) for i, token in enumerate(response) if token in stops for other in stops if other != token]
+        asked = [(prompt.followed_by(response), len(prompt), query.top_k)]
+        asked += [(prompt.followed_by([*response[:i], other]), len(prompt) + i, 0) for i, other in swaps]
         (chosen, scores, top), *swapped = await together(starmap(self._scores, asked))
         for (i, _), (theirs, _, _) in zip(swaps, swapped, strict=True):
-            chosen[i - start] = np.logaddexp(chosen[i - start], theirs[0])
+            chosen[i] = np.logaddexp(chosen[i], theirs[0])
         if stops and query.top_k:
             # Where none was sampled, a stop outside the top K counts with the other tokens that are outside it.
             is_stop = np.isin(top, stops)
@@ -70,12 +74,15 @@ class OpenaiEngine(Attached):
         await probe(self._echo, self._server.url, self._tokenizer, self.context)
         self.top_k_limit = await find_top_k_limit(self._names_top, self._tokenizer)
 
-    async def _scores(self, ids: list[int], start: int, top_k: int) -> Scores:
+    async def _scores(self, sequence: Prompt, start: int, top_k: int) -> Scores:
         """For the tokens from `start` on."""
+        ids = sequence.ids.tolist()
 
         def read(reply: Completion) -> Scores:
             return reply.echoed(ids)[start - 1 :], *reply.top(ids, start, top_k)
 
+        if sequence.images:
+            return await self._show(sequence, {"max_tokens": 1, "prompt_logprobs": top_k}, read)
         return await self._complete(ids, ECHO | ({"prompt_logprobs": top_k} if top_k else {}), read)
 
     async def _names_top(self, ids: list[int], top_k: int) -> bool:
@@ -98,12 +105,17 @@ class OpenaiEngine(Attached):
             "top_k": min(request.top_k, len(self._tokenizer.tokens)) or -1,
             "stop": list(request.stop[:STOP_STRINGS]),
             "stop_token_ids": sorted(self._tokenizer.stop_ids),
-            # These keep the text whole, for a server that returns no ids. The last two are vLLM's and SGLang's.
             "skip_special_tokens": False,
-            "include_stop_str_in_output": True,
-            "no_stop_trim": True,
         }
-        return await self._complete(history, options, lambda reply: self._written(reply.choice(history)))
+
+        def read(reply: Completion) -> list[int]:
+            return self._written(reply.choice(history))
+
+        if request.prompt.images:  # The server would take a placeholder in the answer for another image.
+            banned = dict.fromkeys(self._tokenizer.unsampled, -100)
+            return await self._show(stream.history, options | {"logit_bias": banned}, read)
+        # These keep the text whole, for a server that returns no ids. They are vLLM's and SGLang's.
+        return await self._complete(history, options | {"include_stop_str_in_output": True, "no_stop_trim": True}, read)
 
     def _written(self, choice: Choice) -> list[int]:
         if (tokens := choice.token_ids) is None:
@@ -119,3 +131,9 @@ class OpenaiEngine(Attached):
     async def _complete(self, ids: list[int], options: dict[str, Any], read: Callable[[Completion], T]) -> T:
         body = {"prompt": ids, "return_token_ids": True, **PLAIN_SAMPLING, **options}
         return await self._ask("/completions", body, Completion, read)
+
+    async def _show(self, prompt: Prompt, options: dict[str, Any], read: Callable[[Completion], T]) -> T:
+        ids, urls = await for_server(prompt, self._tokenizer)
+        body = {"token_ids": ids, "return_token_ids": True, "sampling_params": PLAIN_SAMPLING | options}
+        parts = [{"type": "image_url", "url": url} for url in urls]
+        return await self._ask(TOKENS_ROUTE, body | {"content_parts": parts}, TokensReply, read)

@@ -123,6 +123,25 @@ class Completion(Named):
         return scores, ids
 
 
+class TokensReply(Completion):
+    """From vLLM's route for ids and images. It has what the server made of the prompt beside the choice, not in it."""
+
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Scored] | None] | None = None
+
+    def choice(self, prompt: Sequence[int]) -> Choice:
+        if self.prompt_token_ids != list(prompt):
+            raise UnusableError(
+                f"read {len(self.prompt_token_ids)} tokens that are not the {len(prompt)} of a prompt with images; "
+                "give the teacher's `processor` the settings of the server's --mm-processor-kwargs"
+            )
+        pairs = zip(prompt, self.prompt_logprobs or (), strict=False)
+        scores = [row[token].logprob if row and token in row else None for token, row in pairs]
+        choice = super().choice(prompt)
+        logprobs = Logprobs(token_logprobs=scores + [0.0] * len(choice.token_ids or ()))
+        return choice.model_copy(update={"logprobs": logprobs, "prompt_logprobs": self.prompt_logprobs})
+
+
 class Message(BaseModel):
     content: str | None = None
     tool_calls: list[dict[str, Any]] | None = None

@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 PAUSE = 0.1  # seconds after the first failure
 UNUSABLE_REPLIES = 3  # A call fails after this many.
+# vLLM's own route, which lies beside the API's base. No other takes both token ids and images.
+TOKENS_ROUTE = "/inference/v1/generate"
 
 
 class RefusedError(InputError, ValueError):
@@ -93,10 +95,11 @@ class OpenaiServer:
                 await asyncio.sleep(wait)
             if self._session.closed:  # A teacher's caller tries again after this error, and not after aiohttp's.
                 raise RunError(f"the service has stopped using the server at {self.url}")
+            base = self.url.removesuffix("/v1") if route == TOKENS_ROUTE else self.url
             try:
                 # A redirect could take the key and the prompts to a host that the config does not name.
                 async with self._session.request(
-                    "POST" if body else "GET", self.url + route, json=body, allow_redirects=False
+                    "POST" if body else "GET", base + route, json=body, allow_redirects=False
                 ) as reply:
                     content = await reply.read()
             except aiohttp.ClientError as error:
@@ -121,6 +124,8 @@ class OpenaiServer:
             name = self._config.api_key_env
             place = f"${name} (engine.api_key_env)" if name else "a variable, and name that in engine.api_key_env"
             said += f". Put its API key in {place}"
+        elif reply.status in (404, 405) and route == TOKENS_ROUTE:
+            said += ". For images, start vLLM with --enable-scale-out, or give an SGLang server `engine.type: sglang`"
         elif reply.status in (404, 405) or reply.status < 400:
             said += ". engine.url is the API's base, which usually ends in /v1"
         refusal = RefusedError(f"the server at {self.url} {said}")

@@ -13,7 +13,7 @@ from mopd.base.terminal import warn
 from mopd.config import ModelConfig, SglangEngineConfig, TeacherEngineConfig, TimeoutsConfig
 from mopd.engines.backend import Backend, in_process
 from mopd.engines.base import Served
-from mopd.engines.sglang import liveness, nccl, pod_start
+from mopd.engines.sglang import images, liveness, nccl, pod_start
 from mopd.engines.sglang.engine import SglangEngine
 from mopd.engines.sglang.server import (
     IN_POD_VARIABLE,
@@ -84,6 +84,9 @@ class SglangBackend(Backend[SglangEngineConfig]):
                 f"{source.model} has a {name} of its own, which SGLang would ignore; "
                 "set `tie_word_embeddings` to false in its config.json"
             )
+
+    def check_images(self, source: ModelConfig) -> None:
+        images.check_model(source)
 
     def check_targets(self, targets: Iterable[str]) -> None:
         if refused := sorted(lora.NOT_IN_SGLANG & {target.rpartition(".")[2] for target in targets}):

@@ -14,10 +14,12 @@ from mopd.base.errors import CrashError, InputError, RunError
 from mopd.base.run_folder import whole_files
 from mopd.config import SglangEngineConfig, TimeoutsConfig
 from mopd.engines.base import UNDERFLOW, Generation, Query, Request, Scores, Served, check_query, check_request
-from mopd.engines.sglang import nccl, replies, routes
+from mopd.engines.images import check_scorable
+from mopd.engines.sglang import images, nccl, replies, routes
 from mopd.engines.sglang.server import RefusedError, SglangServer
 from mopd.engines.stream import Stream
 from mopd.hub import load_model_config
+from mopd.samples.prompt import Prompt
 from mopd.v1.broadcast_pb2 import OpenGroupResponse, TensorSpec
 from mopd.weights.route import reading_version
 
@@ -39,6 +41,8 @@ class SglangEngine:
         self.progress = 0
         head = load_model_config(served.source).get_text_config(decoder=True).vocab_size
         self._banned = {str(i): -1e9 for i in range(head) if i not in self._tokenizer.tokens}
+        self._banned |= {str(i): -1e9 for i in self._tokenizer.unsampled}
+        images.check_settings(served, server.url, info)
         self._routes = routes.RouteReader(served.source, server.url, info) if served.reports_routes else None
         self._updated = self._half_loaded = False
         self._adapters: dict[str, str] = {}  # the server's name for each; the student's is under ""
@@ -91,15 +95,20 @@ class SglangEngine:
         check_query(query, self._tokenizer, self.context)
         if query.temperature != 1:
             raise ValueError("SGLang scores at temperature 1 only")
+        check_scorable(query, self._tokenizer)
         return await (self._score_top_k(query) if query.top_k else self._score_candidates(query))
 
     async def _score_candidates(self, query: Query) -> Scores:
         ids, stops = query.candidates, query.stop_action
         wanted = np.hstack([ids, np.tile(np.array(stops, np.int32), (len(ids), 1))])
-        tokens, meta = await self._read(query, {"token_ids_logprob_rows": wanted} if wanted.size else {})
         if not wanted.size:
-            return tokens, np.zeros(wanted.shape, np.float32), ids
-        if not (found := replies.given(meta)) or not np.array_equal(found[1], wanted):
+            return (await self._read(query, {}))[0], np.zeros(wanted.shape, np.float32), ids
+        if query.prompt.images:
+            tokens, found = await images.read_candidates(self._read, query, wanted)
+        else:
+            tokens, meta = await self._read(query, {"token_ids_logprob_rows": wanted})
+            found = replies.given(meta)
+        if not found or not np.array_equal(found[1], wanted):
             raise RunError(f"SGLang at {self.server.url} returns no scores for candidates; use SGLang 1.0.1 or later")
         scores, stop_scores = np.hsplit(found[0], [ids.shape[1]])
         if stops:
@@ -245,9 +254,7 @@ class SglangEngine:
         }
         stops = request.stop_action
         options = {"top_logprobs_num": count, **(replies.FLAT_OUTPUT if count else {}), **_asking_for(stops)}
-        meta = await self._call(
-            request.adapter, stream.history.ids.tolist(), sampling, options | routes.asking_for(stream)
-        )
+        meta = await self._call(request.adapter, stream.history, sampling, options | routes.asking_for(stream))
         entries = meta.get("output_token_logprobs") or []
         if self._routes and not self._routes.note(stream, meta, len(entries)):
             return 0
@@ -285,17 +292,17 @@ class SglangEngine:
 
     async def _read(self, query: Query, options: dict[str, Any]) -> tuple[Array, Any]:
         """Returns the log-probabilities of the response, and the rest of the server's metadata."""
-        ids = [*query.prompt.ids.tolist(), *query.response.tolist()]
+        sequence, ids = query.prompt.followed_by(query.response), query.response.tolist()
         options = {**options, "logprob_start_len": len(query.prompt) - 1}
-        async with self._room_to_score(len(ids)):
+        async with self._room_to_score(len(sequence)):
             for _ in range(MAX_EMPTY_ABORTS):
-                meta = await self._call(query.adapter, ids, {"max_new_tokens": 0}, options)
+                meta = await self._call(query.adapter, sequence, {"max_new_tokens": 0}, options)
                 if meta["finish_reason"]["type"] != "abort":
                     break
         entries = (meta.get("input_token_logprobs") or [])[1:]  # Entry 0 is the token before the first, with no score.
         length = len(query.response)
         # The server reports the last id of its vocabulary as 0, although it scores that token correctly.
-        if len(entries) != length or any(e[1] not in (i, 0) for e, i in zip(entries, ids[-length:], strict=True)):
+        if len(entries) != length or any(e[1] not in (i, 0) for e, i in zip(entries, ids, strict=True)):
             raise RunError(
                 f"SGLang at {self.server.url} returned {len(entries)} scores that do not match {length} tokens"
             )
@@ -312,12 +319,14 @@ class SglangEngine:
             self._scoring -= tokens
             await self._notify()
 
-    async def _call(self, adapter: str, ids: list[int], sampling: dict[str, Any], options: dict[str, Any]) -> Any:
+    async def _call(self, adapter: str, prompt: Prompt, sampling: dict[str, Any], options: dict[str, Any]) -> Any:
         call = uuid.uuid4().hex  # Aborts match ids by prefix, so all ids must have the same length.
         name = self._calls[call] = self._adapters.get(adapter)
-        body = {"rid": call, "input_ids": ids, "sampling_params": sampling, "return_logprob": True, "lora_path": name}
+        body = {"rid": call, "sampling_params": sampling, "return_logprob": True, "lora_path": name}
         try:
-            return (await self.server.post("/generate", {**body, **options}))["meta_info"]
+            reply = await self.server.post("/generate", body | await images.inputs(prompt, self._served) | options)
+            images.check_read(reply, prompt, self._served, self.server.url)
+            return reply["meta_info"]
         finally:  # If the call is cancelled, its connection closes and the server drops the request.
             del self._calls[call]
             self.progress += 1

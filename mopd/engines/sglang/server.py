@@ -22,7 +22,7 @@ from mopd.base.secrecy import redact
 from mopd.base.system import free_ports, kill_family
 from mopd.config import SglangEngineConfig, TimeoutsConfig
 from mopd.engines.base import Served
-from mopd.engines.sglang import replies, routes
+from mopd.engines.sglang import images, replies, routes
 from mopd.engines.sglang.liveness import Allowance, find_hang
 from mopd.hub import fetch_files
 from mopd.models import lora
@@ -80,6 +80,7 @@ def server_arguments(config: SglangEngineConfig, served: Served, url: str, timeo
         "watchdog-timeout": step_allowance(served, timeouts).seconds,  # Its own is 300 s, however long a prefill is.
     }
     flags = [part for name, value in options.items() if value is not None for part in (f"--{name}", value)]
+    flags += images.flags(served)
     flags += ["--trust-remote-code"] * source.trust_remote_code
     flags += [routes.FLAG] * served.reports_routes
     flags += TURNS_FLAGS * (served.takes_turns and not config.url)

@@ -23,7 +23,7 @@ from mopd.models.stored.mergeable import Merge, check_mergeable
 from mopd.models.stored.weight_files import holds_weights
 from mopd.prepare.checks.data import Survey, survey_data
 from mopd.prepare.checks.disk import check_disk
-from mopd.prepare.checks.images import check_shown_to, check_student
+from mopd.prepare.checks.images import check_engine, check_shown_to, check_student, largest_image, reads
 from mopd.prepare.checks.kernels import check_kernels
 from mopd.prepare.checks.lengths import Readers, check_lengths
 from mopd.prepare.checks.machine import check_machine
@@ -154,6 +154,9 @@ def check(
     contexts, readers = {}, dict[str, Readers]()
     for survey in surveys:
         check_student(survey.images, student.sees_images)
+    if (image := largest_image(survey.images for survey in surveys)) and config.needs_rollout:
+        check_engine("rollout", config.rollout.engine, config.student)
+    shown = {name: largest_image(s.images for s in surveys if reads(name, s.use)) for name in contacts}
     if config.training.train_tower and not config.has_images:
         raise InputError("training.train_tower: no row has an image, so nothing would reach a tower; remove it")
     for name, contact in contacts.items():
@@ -161,6 +164,8 @@ def check(
         teacher, tokenizer = check_teacher(contact, config.sampling, taught, only_plans)
         for survey in surveys:
             check_shown_to(name, survey.use, survey.images, ours, teacher)
+        if shown[name] and contact.teacher.model:
+            check_engine(f"teachers.{name}", contact.teacher.engine, contact.teacher.source)
         findings.warnings += compare_teacher(teaching, config.sampling, name, ours, teacher)
         prompts = TeacherPrompts(contact, student, tokenizer)
         if is_own := reads_own_template(teaching, name, ours, teacher):
@@ -181,7 +186,8 @@ def check(
             elif contact.teacher.has_weights:
                 check_server(f"teachers.{name}", contact.teacher.engine, config.timeouts, patience)
             else:
-                contexts[name] = probe_teacher(contact, config.phase, config.sampling, patience, findings.notes)
+                probed = contact, config.phase, config.sampling, patience
+                contexts[name] = probe_teacher(*probed, findings.notes, shown[name])
     longest = 0
     for survey in surveys:
         route = survey.use.teacher or ""
@@ -190,7 +196,7 @@ def check(
         reading = readers.get(route, Readers(student, None, None))
         longest = max(longest, check_lengths(survey, reading, context, findings.notes, findings.warnings))
     if machine:
-        findings.notes += describe_buffer(demand := Demand.of(config, longest), config.buffer.max_mib)
+        findings.notes += describe_buffer(demand := Demand.of(config, longest, image), config.buffer.max_mib)
     if machine and (hardware := hardware or Hardware.here()):
         chooses, refuses = config.placement == "auto" and not for_pods, config.check_memory and not is_finished
         memory = plan_memory(topology, chooses, hardware, demand, refuses)

@@ -1,12 +1,15 @@
 """Whether every image can be decoded, and every model that would be shown one can read it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from mopd.base.errors import InputError
+from mopd.base.errors import InputError, blaming
+from mopd.config import ModelConfig, TeacherEngineConfig
 from mopd.data import Messages, Row
 from mopd.data.image_rows import image_columns
-from mopd.data.images import MARK, images_of
+from mopd.data.images import MARK, Image, images_of
 from mopd.data.messages import NOT_IMAGES
+from mopd.engines import backend_of
 from mopd.prepare.checks.use import Use
 from mopd.text.compatibility import templates_differ
 from mopd.v1.teacher_pb2 import DescribeResponse
@@ -21,6 +24,7 @@ class Sightings:
     unread: Row | None = None  # Its column of images holds something else.
     largest: Row | None = None  # It has the most pixels.
     most: int = 0  # images in a row
+    image: Image | None = None  # the largest
     _pixels: int = 0
 
     def add(self, row: Row, messages: Messages) -> tuple[tuple[int, int], ...]:
@@ -31,11 +35,31 @@ class Sightings:
             self.shown, self.most = self.shown or row, max(self.most, len(sizes))
             if (pixels := sum(width * height for width, height in sizes)) > self._pixels:
                 self.largest, self._pixels = row, pixels
+            self.image = _largest([self.image, *images_of(messages)])
         elif NOT_IMAGES in row.fields:
             self.unread = self.unread or row
         elif not row.has_images:
             self.marked = self.marked or row
         return sizes
+
+
+def largest_image(sightings: Iterable[Sightings]) -> Image | None:
+    return _largest(found.image for found in sightings)
+
+
+def _largest(images: Iterable[Image | None]) -> Image | None:
+    return max(filter(None, images), key=lambda image: image.size[0] * image.size[1], default=None)
+
+
+def check_engine(key: str, engine: TeacherEngineConfig, source: ModelConfig) -> None:
+    """For a role that is shown images."""
+    with blaming(f"{key}.engine"):
+        backend_of(engine).check_images(source)
+
+
+def reads(name: str, use: Use) -> bool:
+    """Whether this teacher reads the split's rows."""
+    return name in (use.teacher, use.phase.teaching.references.get(use.teacher or ""))
 
 
 def check_student(found: Sightings, sees_images: bool) -> None:
@@ -58,7 +82,7 @@ def check_student(found: Sightings, sees_images: bool) -> None:
 def check_shown_to(name: str, use: Use, found: Sightings, student: DescribeResponse, teacher: DescribeResponse) -> None:
     """For the teacher `name`, which may have nothing to do with this split."""
     teaching = use.phase.teaching
-    if not found.shown or name not in (use.teacher, teaching.references.get(use.teacher or "")):
+    if not found.shown or not reads(name, use):
         return
     if not teacher.sees_images:
         raise InputError(

@@ -3,14 +3,19 @@
 import asyncio
 from collections.abc import Mapping
 
+import numpy as np
+
 from mopd.base.errors import InputError, blaming
 from mopd.base.run_folder import RunFolder
 from mopd.config import SamplingConfig, TeacherConfig, TeacherEngineConfig, TimeoutsConfig
 from mopd.config.phase import Phase
 from mopd.config.teaching import Contact
-from mopd.engines import Engine, Served, backend_of, create_engine, release
+from mopd.data.images import IMAGES, MARK, Image
+from mopd.engines import Engine, Query, Served, backend_of, create_engine, release
+from mopd.engines.openai.server import UnusableError
 from mopd.rpc.clients.teacher import TeacherClient
 from mopd.runs.served_models import check_served_model
+from mopd.samples.prompt import make_prompt
 from mopd.scorers.teacher import check_offered
 from mopd.text.tokenizer import Tokenizer
 from mopd.v1.teacher_pb2 import DescribeResponse
@@ -36,13 +41,20 @@ def check_server(key: str, engine: TeacherEngineConfig, timeouts: TimeoutsConfig
             backend_of(engine).check_server(timeouts, patience)
 
 
-def probe_teacher(contact: Contact, phase: Phase, sampling: SamplingConfig, patience: float, notes: list[str]) -> int:
-    """Probes a server that has its own model, as its teacher service will. Returns the teacher's context."""
+def probe_teacher(
+    contact: Contact, phase: Phase, sampling: SamplingConfig, patience: float, notes: list[str], image: Image | None
+) -> int:
+    """Probes a server that has its own model, as its teacher service will, and with any image. Returns its context."""
     name, teacher = contact.name, contact.teacher
     waits = {"reconnect": patience, "engine": min(contact.timeouts.engine, max(patience, PROBE_SECONDS))}
 
     async def attach(served: Served) -> Engine:
-        await release(engine := await create_engine(teacher.engine, served, contact.timeouts.model_copy(update=waits)))
+        engine = await create_engine(teacher.engine, served, contact.timeouts.model_copy(update=waits))
+        try:
+            if image:
+                await _score_image(engine, served.tokenizer, image)
+        finally:
+            await release(engine)
         return engine
 
     with blaming(f"teachers.{name}.engine"):
@@ -56,6 +68,15 @@ def probe_teacher(contact: Contact, phase: Phase, sampling: SamplingConfig, pati
         wanted = min(phase.candidates, len(tokenizer.tokens)) if phase.uses_teacher_top_k else 0
         check_offered(name, wanted, engine.top_k_limit)
     return engine.context
+
+
+async def _score_image(engine: Engine, tokenizer: Tokenizer, image: Image) -> None:
+    prompt = make_prompt([{"role": "user", "content": MARK, IMAGES: [image]}], tokenizer)
+    if len(prompt) < engine.context:  # A row that does not fit is named later.
+        try:
+            await engine.score(Query(prompt, prompt.ids[-1:], np.zeros((1, 0), np.int32)))
+        except UnusableError as error:
+            raise InputError(str(error)) from error
 
 
 def describe_teacher(contact: Contact, patience: float) -> DescribeResponse:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from mopd.config import ModelConfig, RunConfig
+from mopd.data.images import Image
 from mopd.hub import skeleton
 from mopd.models.architecture import Architecture
 from mopd.models.mixtures.routers import Router, find_routers
@@ -29,9 +30,10 @@ class Demand:
     waiting_bytes: int  # in the buffer or on the volume: the whole lag window, at full length
     questions: Counter[str]  # by teacher, the answers that it is asked for at once
     warming: Counter[str]  # by teacher, those that it writes for one update, if there may be a warm-up
+    image: Image | None  # the largest
 
     @classmethod
-    def of(cls, config: RunConfig, prompt_tokens: int) -> Self:
+    def of(cls, config: RunConfig, prompt_tokens: int, image: Image | None = None) -> Self:
         routes, reply, questions = config.teaching.routes, config.longest_reply, Counter[str]()
         token = TOKEN_BYTES + SCORE_BYTES * bool(routes) + CANDIDATE_BYTES * config.phase.candidates
         batch = sum(domain.samples_per_update for domain in config.trained_domains.values())
@@ -45,7 +47,7 @@ class Demand:
                 questions[teacher] += (config.evaluation.max_prompts or 2**30) * config.evaluation.samples
             if may_warm_up and name in config.trained_domains:
                 warming[teacher] += config.domains[name].samples_per_update
-        return cls(prompt_tokens + reply * config.needs_rollout, waiting * config.generates, questions, warming)
+        return cls(prompt_tokens + reply * config.needs_rollout, waiting * config.generates, questions, warming, image)
 
 
 def _route_bytes(student: ModelConfig) -> int:
