@@ -38,7 +38,7 @@ def disk_bytes(topology: Topology, evaluates: bool, written: Sequence[int]) -> i
     `written` lists the updates that have a checkpoint already. The samples that wait come on top.
     """
     student, training = topology.student, topology.training
-    shape = shape_of(outline(student, student.lora))
+    shape = shape_of(outline(student, student.lora, training.train_tower))
     saved = shape.trained if student.lora else shape.parameters
     checkpoint = checkpoint_bytes(shape, training, bool(student.lora))
     versions = saved * _version_bytes(topology) if topology.has_rollout else 0

@@ -12,6 +12,7 @@ from mopd.models.model import CHUNK_LOGITS
 from mopd.models.shape import Shape, outline, shape_of
 from mopd.models.stored.weight_files import holds_weights
 from mopd.prepare.memory.demand import Demand
+from mopd.prepare.memory.tower_memory import Tower
 from mopd.prepare.memory.trainer_memory import checkpoint_bytes, resting_tensors, trainer_tensors
 from mopd.prepare.topology import Role, Topology
 
@@ -37,25 +38,28 @@ class Needs:
         self._outline, self._shape, self._is_alone = cache(outline), cache(shape_of), cache(_is_alone)
         self._trainer, self._resting = cache(trainer_tensors), cache(resting_tensors)
         self._weights, self._unpacked = cache(quantization.weight_bytes), cache(quantization.unpacked_values)
+        self._tower = cache(Tower.of)
 
     def of(self, topology: Topology, role: Role) -> Need:
         return self._serving(topology, role) if role.engine else self._training(topology)
 
-    def outline(self, source: ModelConfig, adapter: LoraConfig | None = None) -> Any:
+    def outline(self, source: ModelConfig, adapter: LoraConfig | None = None, trains_tower: bool = False) -> Any:
         plain = ModelConfig(model=source.model, revision=source.revision, trust_remote_code=source.trust_remote_code)
-        return self._outline(plain, adapter)
+        return self._outline(plain, adapter, trains_tower)
 
     def checkpoint(self, topology: Topology) -> float:
         """What all ranks together copy to the host, if a checkpoint is staged there."""
         student, training = topology.student, topology.training
-        size = checkpoint_bytes(self._shape(self.outline(student, student.lora)), training, bool(student.lora))
+        shape = self._shape(self.outline(student, student.lora, training.train_tower))
+        size = checkpoint_bytes(shape, training, bool(student.lora))
         return size * training.ranks / (training.shard_ranks or training.ranks)
 
     def _training(self, topology: Topology) -> Need:
         student, training, value = topology.student, topology.training, topology.rollout.engine.value_bytes
-        shape = self._shape(module := self.outline(student, student.lora))
+        shape = self._shape(module := self.outline(student, student.lora, training.train_tower))
         changing, frozen = self._resting(training, module, student.quantize)
         peak = self._trainer(training, module, self._demand.sample_tokens, student.quantize)
+        peak += self._tower(student, module, self._demand.image).training_bytes(training, self._demand.sample_tokens)
         # Before the first update, each quantised teacher is compared with its original here, a layer at a time.
         for teacher in (teacher for teachers in topology.models for teacher in teachers.values() if teacher.quantize):
             other = self._shape(self.outline(teacher.source))
@@ -89,7 +93,8 @@ class Needs:
             shape = self._shape(module := self.outline(source, adapter))
             weights.append(self._weights(module, source.quantize, value) / role.gpus)
             unpacked = value * self._unpacked(module) if source.quantize else 0
-            working.append(backend_of(role.engine).working_bytes(shape, self._demand.sample_tokens, most) + unpacked)
+            own = backend_of(role.engine).working_bytes(shape, self._demand.sample_tokens, most)
+            working.append(own + unpacked + value * self._tower(source, module, self._demand.image).passing)
         if topology.placement == "apart" or not can.takes_turns:
             return Need(sum(weights) + sum(working))
         seats = 1 + can.prefetches
