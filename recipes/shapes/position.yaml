@@ -1,0 +1,18 @@
+# A specialist: SFT on the position rows. The vision tower stays frozen.
+output: ../../runs/shapes/position
+student:
+  model: HuggingFaceTB/SmolVLM-256M-Instruct
+  # A picture is one tile of 256 pixels, and so 16 tokens.
+  processor:
+    {do_image_splitting: false, size: {longest_edge: 256}, max_image_size: {longest_edge: 256}, image_seq_len: 16}
+  lora: {}
+domains:
+  position:
+    train: ../../runs/shapes/data/position/train.jsonl
+    eval: ../../runs/shapes/data/position/dev.jsonl
+    task: exact
+    samples_per_update: 10
+objective: {type: sft}
+sampling: {max_tokens: 2}
+training:
+  {updates: 120, learning_rate: 5e-4, schedule: {type: linear, warmup_updates: 3}, eval_every: 0, checkpoint_every: 0}
