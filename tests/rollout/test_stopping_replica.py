@@ -17,6 +17,7 @@ from mopd.samples.wire import pack
 from mopd.v1.buffer_pb2 import Weights
 from mopd.v1.generation_pb2 import Questions
 from mopd.v1.rollout_pb2_grpc import add_RolloutServiceServicer_to_server
+from mopd.v1.teacher_pb2 import EncodedPrompt
 from mopd_rollout.server import RolloutService
 from mopd_rollout.student import Student
 from support import load_tokenizer, make_config
@@ -24,7 +25,7 @@ from support import load_tokenizer, make_config
 WEIGHTS, TOKENS = Weights(incarnation=1), pack(np.array([3, 4]), INT)
 CALLS = {
     "generate": lambda client: client.generate(Questions(prompts=[{"text": "1 2"}], max_tokens=2), WEIGHTS),
-    "read": lambda client: client.read(TOKENS, TOKENS, WEIGHTS),
+    "read": lambda client: client.read(EncodedPrompt(ids=TOKENS), TOKENS, WEIGHTS),
 }
 
 
