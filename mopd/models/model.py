@@ -26,7 +26,7 @@ from mopd.models.overriding import detached
 from mopd.models.packed import attention_check, boundaries, leaks, packing
 from mopd.models.packed.hooks import Hooks
 from mopd.models.packed.lockstep import ALONE, Lockstep
-from mopd.models.vision import Part, Vision
+from mopd.models.vision import Part, Vision, refusal
 from mopd.samples.prompt import Prompt
 from mopd.text.processor import Processor
 
@@ -162,10 +162,7 @@ class CausalModel:
         except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
             cause = fast_paths.failure(error)
         if cause := ranks.fault(cause):
-            raise InputError(
-                f"mopd cannot give images to a {self.architecture.family} model as transformers does: {cause}; "
-                "use another model, or rows of text alone"
-            )
+            raise refusal(self.architecture, cause)
 
     def with_images(self, batch: Batch, parts: Sequence[Part], pack: packing.Pack | None = None) -> Batch:
         """The batch with the images of these sequences, if they have any. `pack` is theirs, if they are one."""

@@ -4,6 +4,7 @@ The model's own `forward` runs on one image, up to its decoder. What it would ha
 embeddings and positions are. A pass then has those in place of the image's tokens, and is otherwise one over text.
 """
 
+import inspect
 import io
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,10 @@ import torch
 from torch import Tensor
 
 from mopd.base.arrays import Array
+from mopd.base.errors import InputError
+from mopd.config import ModelConfig
 from mopd.data.images import Image
+from mopd.hub import skeleton
 from mopd.models.architecture import Architecture
 from mopd.models.batch import Batch
 from mopd.models.overriding import detached
@@ -28,6 +32,8 @@ KEPT_BYTES = 2**28  # of features, in host memory
 KINDS = ("token_type_ids", "mm_token_type_ids")
 # Any other tensor that a decoder is given is a further way for an image to reach it, which a pass would lack.
 CARRIED = {"inputs_embeds", "position_ids", "attention_mask", "cache_position", "input_ids", *KINDS}
+# Such ways that a decoder's signature shows, and that no model of its family does without.
+INTO_LAYERS = ("deepstack_visual_embeds", "deepstack_features", "cross_attention_states")
 TRIAL_SIZES = ((112, 56), (56, 168))
 
 
@@ -194,6 +200,21 @@ class Vision:
 
     def _fingerprint(self) -> list[float]:
         return [torch.hash_tensor(parameter).item() for parameter in self._architecture.tower]
+
+
+def check_family(source: ModelConfig) -> None:
+    """Refuses, with no weights, the families that `Vision.study` is known to refuse."""
+    architecture = Architecture(skeleton(source, torch.float32))
+    taken = inspect.signature(architecture.module.get_decoder().forward).parameters
+    if name := next((name for name in INTO_LAYERS if name in taken), None):
+        raise refusal(architecture, f"its decoder also takes {name}")
+
+
+def refusal(architecture: Architecture, cause: str) -> InputError:
+    return InputError(
+        f"mopd cannot give images to a {architecture.family} model as transformers does: {cause}; "
+        "use another model, or rows of text alone"
+    )
 
 
 def _stop(**arguments: Any) -> None:

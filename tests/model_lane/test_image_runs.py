@@ -16,6 +16,7 @@ from mopd.config import TeacherConfig
 from mopd.config.config_file import load_config
 from mopd.engines.base import Query
 from mopd.evaluation.loading import KnownModels
+from mopd.prepare.checks.check import check
 from mopd.runs.stored_models import described_teachers
 from mopd.samples.prompt import make_prompt
 from mopd.tasks import TASKS
@@ -113,3 +114,12 @@ def test_an_exported_adapter_keeps_the_settings_of_its_processor(tmp_path, train
         assert described_teachers({"t": TeacherConfig(model=adapter, processor=given)})["t"].processor == expected
     with pytest.raises(InputError, match=r"teachers\.t: .*was trained with `processor: .*128"):
         described_teachers({"t": TeacherConfig(model=model, adapter=adapter)})
+
+
+@pytest.mark.parametrize("role", ["student", r"teachers\.left"])
+def test_the_check_refuses_a_family_whose_tower_feeds_the_decoders_layers(tmp_path, role):
+    usual, deep = (write_seeing(tmp_path / kind, kind) for kind in ("qwen2_5_vl", "qwen3_vl"))
+    path = write_run(tmp_path, *((deep, usual) if role == "student" else (usual, deep)))
+    with pytest.raises(InputError, match=rf"{role}.*cannot give images to a qwen3_vl model.*deepstack"):
+        check(load_config(path))
+    check(load_config(path, ["domains.a.ignore_columns=[images]"]))

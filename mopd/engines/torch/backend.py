@@ -15,6 +15,7 @@ from mopd.models.model import ACTIVATIONS, CHUNK_LOGITS, pick_device
 from mopd.models.precision import pick_dtype
 from mopd.models.shape import Shape
 from mopd.models.stored.stored_model import StoredModel
+from mopd.models.vision import check_family
 from mopd.weights.route import UnavailableError
 
 # A packed model's cache is rounded up in rows and in width, by a sixteenth each on average.
@@ -60,6 +61,9 @@ class TorchBackend(Backend[TorchEngineConfig]):
         widths = ACTIVATIONS + EXPERT_ACTIVATIONS * shape.experts_per_token
         one_layer = max(config.batch_tokens, tokens) * shape.width * widths * value
         return cache + max(one_layer, 4 * 4 * CHUNK_LOGITS["cuda"])
+
+    def check_images(self, source: ModelConfig) -> None:
+        check_family(source)
 
     def check_machine(self, key: str) -> None:
         with blaming(f"{key}.engine.device"):

@@ -21,6 +21,7 @@ from mopd.models.mixtures.replay_checks import check_replay
 from mopd.models.packed.packing import check_split
 from mopd.models.stored.mergeable import Merge, check_mergeable
 from mopd.models.stored.weight_files import holds_weights
+from mopd.models.vision import check_family
 from mopd.prepare.checks.data import Survey, survey_data
 from mopd.prepare.checks.disk import check_disk
 from mopd.prepare.checks.images import check_engine, check_shown_to, check_student, largest_image, reads
@@ -154,8 +155,11 @@ def check(
     contexts, readers = {}, dict[str, Readers]()
     for survey in surveys:
         check_student(survey.images, student.sees_images)
-    if (image := largest_image(survey.images for survey in surveys)) and config.needs_rollout:
-        check_engine("rollout", config.rollout.engine, config.student)
+    if image := largest_image(survey.images for survey in surveys):
+        with blaming("student"):
+            check_family(config.student)
+        if config.needs_rollout:
+            check_engine("rollout", config.rollout.engine, config.student)
     shown = {name: largest_image(s.images for s in surveys if reads(name, s.use)) for name in contacts}
     if config.training.train_tower and not config.has_images:
         raise InputError("training.train_tower: no row has an image, so nothing would reach a tower; remove it")
