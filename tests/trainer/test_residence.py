@@ -1,13 +1,16 @@
 """A trainer that gives up its device between updates."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from mopd.base.errors import RunError
 from mopd.base.turns import Turn
 from mopd_trainer.records.history import History
-from mopd_trainer.tenancy import Tenancy
+from mopd_trainer.tenancy import Tenancy, wait_for_turn
 from parts import record_of
 from rig import flat_weights
 from support import make_config, scored_sample
@@ -57,3 +60,25 @@ def test_turns_change_no_update_and_a_checkpoint_needs_no_turn(tmp_path, models,
     assert not torch.equal(flat_weights(plain), before)
     assert torch.equal(flat_weights(learner), flat_weights(plain))
     assert torch.equal(flat_weights(resumed), flat_weights(plain))
+
+
+def test_all_ranks_stop_together_when_one_has_waited_too_long(tmp_path):
+    """Under the chart each pod has a queue of its own. A rank that left alone would begin the checkpoint alone."""
+    values, meeting = [None, None], threading.Barrier(2, timeout=5)
+    assert (stuck := Turn(tmp_path / "1", "rollout", "0", 60)).try_take()
+
+    def wait(rank):
+        def gather(value):
+            values[rank] = value
+            meeting.wait()
+            found = list(values)
+            meeting.wait()
+            return found
+
+        with pytest.raises(RunError, match="the rollout service made no progress"):
+            turn = Turn(tmp_path / str(rank), "trainer", str(rank), 0.05)
+            wait_for_turn(turn, SimpleNamespace(gather=gather), threading.Event())
+
+    with ThreadPoolExecutor(2) as ranks:
+        list(ranks.map(wait, range(2)))
+    assert stuck.is_held

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import defaultdict
 
-from mopd.base.errors import Interrupted
+from mopd.base.errors import Interrupted, RunError
 from mopd.base.turns import POLL_SECONDS, Turn
 from mopd_trainer.checkpoints import Checkpoints
 from mopd_trainer.learning.learner import Learner
@@ -14,12 +14,18 @@ from mopd_trainer.records.record import Record
 
 
 def wait_for_turn(turn: Turn, ranks: Ranks, stop: threading.Event) -> None:
-    """The ranks meet meanwhile, so the watchdog sees progress, and a signal to one stops all of them."""
+    """The ranks meet meanwhile, so the watchdog sees progress, and a signal or a deadline stops all of them."""
     with turn.timing("wait"):
         while True:
-            holding, stopped = zip(*ranks.gather([turn.try_take(), stop.is_set()]), strict=True)
+            try:
+                holds, cause = turn.try_take(), ""
+            except RunError as error:
+                holds, cause = False, str(error)
+            holding, stopped, causes = zip(*ranks.gather([holds, stop.is_set(), cause]), strict=True)
             if all(holding):
                 return
+            if any(causes):
+                raise RunError(max(causes))
             if any(stopped):
                 raise Interrupted("stopped by a signal")
             time.sleep(POLL_SECONDS)
