@@ -25,6 +25,7 @@ from mopd.base.errors import InputError
 from mopd.config import Quantization
 
 BLOCK = 64  # So many of nf4's weights share a scale. In int8, those of one output do.
+SCALE_BITS = 0.5  # an allowance, for each weight, in files that are quantised already
 BUFFERS = ("codes", "scales")
 
 
@@ -63,14 +64,28 @@ class Linear(nn.Module):
 
 
 def weight_bytes(module: Any, kind: Quantization | None, value_bytes: int) -> int:
-    """The size of an unquantised model's weights once it is quantised, if the others have `value_bytes` each.
+    """The size of a model's weights with this `quantize`, if those that are not quantised have `value_bytes` each.
 
     A skeleton will do, and bitsandbytes need not be installed.
     """
     weights = [_matrix(part, part.weight) for part in quantizable(module)] if kind else []
     packed = (tensor for weight in weights if kind for tensor in _pack(weight.to("meta"), kind, weight.device))
     others = sum(p.numel() for p in module.parameters()) - sum(weight.numel() for weight in weights)
-    return others * value_bytes + sum(tensor.nbytes for tensor in packed)
+    return others * value_bytes + sum(tensor.nbytes for tensor in packed) - saved_by_files(module, value_bytes)
+
+
+def saved_by_files(module: Any, value_bytes: int) -> int:
+    """About how much smaller a model is for being stored quantised, if that covers every matrix of its layers."""
+    if not (settings := hub.quantization(module.config)):
+        return 0
+    schemes = (settings.get("config_groups") or {}).values()  # compressed-tensors and ModelOpt have these.
+    groups = ((group.get("weights") or {}).get("num_bits", 0) for group in schemes)
+    has_four = settings.get("load_in_4bit") or "fp4" in str(settings.get("quant_method"))
+    bits = settings.get("bits") or max(groups, default=0) or (4 if has_four else 8)
+    tables = {part.weight for part in module.modules() if isinstance(part, nn.Embedding)}
+    matrices = (pair for pair in module.get_decoder().named_parameters() if pair[1].ndim > 1)
+    values = sum(weight.numel() for name, weight in matrices if weight not in tables and "lora_" not in name)
+    return int(values * max(0, value_bytes - (bits + SCALE_BITS) / 8))
 
 
 def unpacked_values(module: Any) -> int:

@@ -196,3 +196,22 @@ def test_a_run_gives_its_services_the_chosen_placement_or_starts_none(tmp_path, 
     assert [placement(24), placement(5)] == ["auto", "turns"]
     with pytest.raises(InputError, match="no placement fits"):
         placement(1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "bits"),
+    [
+        ({"quant_method": "fp8"}, 8),
+        ({"quant_method": "mxfp4"}, 4),
+        ({"quant_method": "gptq", "bits": 3}, 3),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, 4),
+        ({"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"num_bits": 4}}}}, 4),
+    ],
+)
+def test_files_that_are_quantised_already_are_counted_at_their_size(large, folder, settings, bits):
+    plain = estimate(config := large("placement=turns")).host
+    transformers.LlamaConfig(**LARGE, quantization_config=settings).save_pretrained(folder)
+    stored, in_layers = estimate(config).host, 2 * (4 * 8192 * 8192 + 3 * 8192 * 49152)
+    saved = [(plain[key] - stored[key]) / in_layers for key in ("pinned trainer", "pinned rollout", "pinned teacher")]
+    each = 2 - (bits + 0.5) / 8
+    assert saved == pytest.approx([each, each, 4 * each])

@@ -41,6 +41,8 @@ def resting_tensors(training: TrainingConfig, module: Any, quantize: Quantizatio
     frozen = 2 if _is_adapted(module) and training.dtype != "float32" else 4
     replaced = sum(part.weight.numel() for part in quantization.quantizable(module)) if quantize else 0
     sharded = (shape.parameters - shape.trained - replaced) * frozen
+    if _is_adapted(module) and training.ranks == 1:  # Several ranks shard ordinary weights.
+        sharded -= quantization.saved_by_files(module, frozen)
     return shape.trained * each / shards, sharded / shards + quantization.weight_bytes(module, quantize, 0)
 
 
