@@ -11,7 +11,9 @@ import yaml
 
 from launching import command
 from mopd.base.errors import InputError
+from mopd.config.config_file import load_config
 from mopd.launch.local import run as local_run
+from mopd.launch.local.layout import lay_out
 from mopd.prepare.checks.check import check
 from mopd.prepare.checks.placement import Hardware
 from mopd.prepare.memory.demand import Demand
@@ -215,3 +217,14 @@ def test_files_that_are_quantised_already_are_counted_at_their_size(large, folde
     saved = [(plain[key] - stored[key]) / in_layers for key in ("pinned trainer", "pinned rollout", "pinned teacher")]
     each = 2 - (bits + 0.5) / 8
     assert saved == pytest.approx([each, each, 4 * each])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "seconds"),
+    [([], 900), (["placement=teacher_turns"], 3600), (["placement=turns", "timeouts.startup=70"], 70)],
+)
+def test_teachers_that_load_one_after_another_each_get_the_time_to_start(tmp_path, large, overrides, seconds):
+    config = large("timeouts={}", *overrides)
+    layout = lay_out(Topology.of(config), tmp_path, tmp_path, 1, 30)
+    layout.write_config(config)
+    assert load_config(layout.config).timeouts.startup == seconds
