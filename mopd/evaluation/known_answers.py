@@ -15,6 +15,7 @@ from mopd.base.logs import log
 from mopd.base.run_folder import readable_lines, to_json
 from mopd.evaluation.asking import Ask, stretches
 from mopd.rpc.channels import together
+from mopd.samples.wire import some_questions
 from mopd.tasks import TASKS
 from mopd.v1.generation_pb2 import Answer, Questions
 
@@ -53,7 +54,9 @@ class KnownAnswers:
             if found:
                 log.debug("answers_known", count=len(found), of=len(keys))
             parts = stretches(n for n in range(len(keys)) if n not in found)
-            for part, answers in zip(parts, await together(ask(_only(questions, part)) for part in parts), strict=True):
+            for part, answers in zip(
+                parts, await together(ask(some_questions(questions, part)) for part in parts), strict=True
+            ):
                 found |= zip(part, answers, strict=True)
             new = (n for part in parts for n in part if not found[n].failed)
             # An answer that a limit has cut off holds only for that limit.
@@ -71,7 +74,7 @@ class KnownAnswers:
     def _keys(self, questions: Questions) -> list[str]:
         """Each covers every field of the questions, but the limit and whatever cannot change the answer."""
         is_plain = questions.task in TASKS and not questions.tools_of
-        common = _only(questions, range(0))
+        common = some_questions(questions, range(0))
         common.max_tokens, common.seed = 0, 0
         shared = digest(common.SerializeToString(deterministic=True), "" if is_plain else self._run)
         has_seed = bool(questions.temperature) or not is_plain
@@ -99,12 +102,3 @@ class KnownAnswers:
             self._file.parent.mkdir(parents=True, exist_ok=True)
             with self._file.open("a", encoding="utf-8") as file:  # A crash may have left the last line unfinished.
                 file.write("\n" + "".join(to_json({"key": key, "answer": text}) for key, text in encoded.items()))
-
-
-def _only(questions: Questions, part: range) -> Questions:
-    """Each prompt keeps its seed."""
-    own = Questions()
-    own.CopyFrom(questions)
-    del own.prompts[part.stop :], own.prompts[: part.start]
-    own.seed += part.start
-    return own

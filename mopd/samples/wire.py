@@ -13,7 +13,7 @@ from mopd.data.image_store import refer, resolve
 from mopd.samples.prompt import Prompt
 from mopd.samples.sample import ARRAYS, INT, Sample
 from mopd.v1 import generation_pb2
-from mopd.v1.generation_pb2 import Answer
+from mopd.v1.generation_pb2 import Answer, Questions
 from mopd.v1.teacher_pb2 import EncodedPrompt
 
 # The fields of `Answer` that hold a sample's arrays, and those arrays' names.
@@ -41,6 +41,15 @@ def unpack_prompt(message: EncodedPrompt) -> Prompt:
 
 def as_question(prompt: Prompt) -> generation_pb2.Prompt:
     return generation_pb2.Prompt(tokens=pack(prompt.ids, INT), images=map(refer, prompt.images))
+
+
+def some_questions(questions: Questions, part: range) -> Questions:
+    """Each prompt keeps its seed."""
+    own = Questions()
+    own.CopyFrom(questions)
+    del own.prompts[part.stop :], own.prompts[: part.start]
+    own.seed += part.start
+    return own
 
 
 def sent_prompt(ids: bytes, images: Sequence[str], key: bytes = b"") -> Prompt:

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image as Pillow
 
 import mopd
+from mopd.base import limits
 from mopd.base.errors import InputError
 from mopd.base.run_folder import read_lines
 from mopd.config import DomainConfig
@@ -23,6 +24,7 @@ from mopd.rpc.clients.teacher import TeacherError
 from mopd.runs.verify import verify
 from mopd.samples.sample import Sample
 from mopd.v1.generation_pb2 import Questions
+from mopd_teacher.teacher import Teacher
 from rig import teacher_client, teacher_service
 from support import write_model, write_rows
 from vision_models import LETTERS, Plain, write_picture, write_seeing
@@ -125,3 +127,21 @@ def test_another_runs_teacher_gets_the_bytes_and_opens_no_file_for_a_caller(tmp_
 
     expected = Plain(tree["teachers"]["eye"]["model"]).logprobs(row.prompt, response.tolist())[[0, 1], response]
     np.testing.assert_allclose(asyncio.run(ask()), expected, atol=1e-4)
+
+
+def test_questions_whose_images_pass_the_limit_of_a_message_go_in_several_calls(tmp_path, tree, monkeypatch):
+    config, questions = build_config(tree, [], "test", tmp_path), Questions(max_tokens=4, temperature=1, seed=5)
+    for row in stored_rows(config.domains, "train")["shown"]:
+        questions.prompts.add(row=json.dumps(row.plain_fields | {"image": None}))
+
+    async def ask():
+        async with teacher_service(config, "eye") as host:
+            return [answer.tokens for answer in await teacher_client("eye", host.address).solve(questions)]
+
+    whole = asyncio.run(ask())
+    monkeypatch.setattr(limits, "MESSAGE_BYTES", size := questions.ByteSize() // 3)
+    sizes, solve = [], Teacher.solve
+    monkeypatch.setattr(
+        Teacher, "solve", lambda self, request: sizes.append(request.ByteSize()) or solve(self, request)
+    )
+    assert asyncio.run(ask()) == whole and len(set(whole)) > 1 and max(sizes) <= size

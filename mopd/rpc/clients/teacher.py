@@ -26,7 +26,7 @@ from mopd.rpc.retrying import UNANSWERED, Retries, explain, may_pass, persist
 from mopd.rpc.tokens import run_token
 from mopd.samples.prompt import Prompt
 from mopd.samples.sample import FLOAT, INT, Sample
-from mopd.samples.wire import pack, pack_prompt, unpack
+from mopd.samples.wire import pack, pack_prompt, some_questions, unpack
 from mopd.v1 import generation_pb2, teacher_pb2
 from mopd.v1.teacher_pb2_grpc import TeacherServiceStub
 
@@ -99,6 +99,9 @@ class TeacherClient:
             prompt.images[:] = [await self._with_images(image) for image in prompt.images]
             if prompt.row:
                 prompt.row = await self._with_images(prompt.row)
+        if (count := len(questions.prompts)) > 1 and request.ByteSize() > limits.MESSAGE_BYTES:  # with images' bytes
+            halves = (some_questions(questions, part) for part in (range(count // 2), range(count // 2, count)))
+            return [answer for half in halves for answer in await self.solve(half, patience, update)]
         return list((await self._call(lambda: self._stub.Solve(request), patience, "refused to generate")).answers)
 
     async def encode(self, prompt: str | list[dict[str, Any]]) -> Prompt:
