@@ -89,7 +89,7 @@ class GradingConfig(Section):
 class TimeoutsConfig(Section):
     startup: PositiveFloat = 900.0
     """The wait for another service or SGLang to start, and for the first samples and weights if it exceeds `batch`.
-    `mopd run` multiplies the default by the teachers that take turns."""
+    The default is multiplied by the number of teachers that take turns."""
     batch: PositiveFloat = 1800.0
     """The wait for one update's samples, or for a replica to load weights. It must be at least twice
     `buffer.lease_seconds`."""

@@ -72,6 +72,15 @@ def turns():
     return render(values_of("turns", teachers={"b": own}, trainer=trainer, mesh=on, monitoring={"podMonitor": on}))
 
 
+@pytest.mark.parametrize(
+    ("placement", "timeouts", "seconds"),
+    [("apart", {}, 900), ("teacher_turns", {}, 1800), ("turns", {}, 1800), ("turns", {"startup": 70}, 70)],
+)
+def test_teachers_that_load_one_after_another_each_get_the_time_to_start(tmp_path, placement, timeouts, seconds):
+    documents = render(values_of(placement, config={"timeouts": timeouts}))
+    assert read(documents, containers(documents)["trainer"][0], tmp_path)[1].timeouts.startup == seconds
+
+
 def test_teachers_that_take_turns_have_one_container_and_one_address(tmp_path):
     documents = render(values_of("teacher_turns"))
     assert gpus(documents) == {"trainer": 1, "mopd-rollout": 1, "mopd-teacher-a": 1, "mopd-teacher-c": 2}

@@ -3,9 +3,11 @@
 import re
 import shlex
 import shutil
+from types import SimpleNamespace
 
 import peft
 import pytest
+import torch
 import transformers
 import yaml
 
@@ -162,6 +164,19 @@ def test_a_run_that_cannot_fit_is_refused_with_settings_that_do(large, gib, host
     assert [{re.search(r"(\w+)=", each)[1] for each in option} for option in options] == keys
     for option in options:
         assert plan(large(*overrides, *option), hardware).notes  # It is no longer refused.
+
+
+def test_a_small_gpu_beside_large_ones_is_no_reason_to_refuse_a_run(large, monkeypatch):
+    sizes = [80 * GIB, 4 * GIB]
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "device_count", lambda: len(sizes))
+        patch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(total_memory=sizes[index]))
+        uneven = Hardware.here()
+        sizes[0] = sizes[1]
+        even = Hardware.here()
+    assert plan(large(), uneven).warnings
+    with pytest.raises(InputError, match="no placement fits"):
+        plan(large(), even)
 
 
 def test_check_plans_from_configs_and_tokenizers_alone(tmp_path, models, folder):

@@ -103,9 +103,20 @@ config.yaml: {{ toPrettyJson $config | quote }}
 {{- list $config .Values.files | toJson | sha256sum -}}
 {{- end -}}
 
-{{/* The config's timeouts. A peer that restarts must be scheduled and load its model, so by default it has `startup`. */}}
+{{/*
+The config's timeouts. A peer that restarts must be scheduled and load its model, so by default it has `startup`. Teachers
+that take turns load one after another, so the default `startup` is multiplied by their number.
+*/}}
 {{- define "mopd.timeouts" -}}
 {{- $timeouts := (include "mopd.settings" . | fromJson).timeouts -}}
+{{- if not ((include "mopd.config" . | fromJson).timeouts).startup -}}
+  {{- $roles := include "mopd.roles" . | fromJsonArray -}}
+  {{- $loads := 1 -}}
+  {{- range concat $roles ((first $roles).companions | default list) -}}
+    {{- if and .takesTurns .teachers }}{{ $loads = max $loads (len .teachers) }}{{ end -}}
+  {{- end -}}
+  {{- $_ := set $timeouts "startup" (mulf $loads $timeouts.startup) -}}
+{{- end -}}
 {{- merge $timeouts (dict "reconnect" $timeouts.startup) | toJson -}}
 {{- end -}}
 
@@ -123,7 +134,8 @@ config.yaml: {{ toPrettyJson $config | quote }}
 {{- define "mopd.serviceArguments" -}}
 {{- $ := first . -}}
 {{- $pod := last . -}}
-{{- $overrides := dict "timeouts.reconnect" (include "mopd.timeouts" $ | fromJson).reconnect -}}
+{{- $timeouts := include "mopd.timeouts" $ | fromJson -}}
+{{- $overrides := dict "timeouts.reconnect" $timeouts.reconnect "timeouts.startup" $timeouts.startup -}}
 {{- range include "mopd.pods" $ | fromJsonArray -}}
   {{- if eq .role "redis" -}}
     {{- $_ := set $overrides "buffer.redis_url" (printf "redis://%s:%v" .service .port) -}}

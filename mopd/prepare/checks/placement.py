@@ -25,13 +25,14 @@ MEANINGS = {
 @dataclass(frozen=True)
 class Hardware:
     gpus: int
-    gpu_bytes: float
+    gpu_bytes: float  # of the smallest
     host_bytes: float | None = None
+    is_even: bool = True  # If some GPUs are larger, a run may fit although the plan does not.
 
     @classmethod
     def here(cls) -> "Hardware | None":
         sizes = [torch.cuda.get_device_properties(i).total_memory for i in range(torch.cuda.device_count())]
-        return cls(len(sizes), min(sizes), usable_memory()) if sizes else None
+        return cls(len(sizes), min(sizes), usable_memory(), max(sizes) - min(sizes) < GIB) if sizes else None
 
 
 class Planned(NamedTuple):
@@ -45,7 +46,7 @@ def plan_memory(topology: Topology, chooses: bool, hardware: Hardware, demand: D
     planner = Planner(hardware.gpus, hardware.gpu_bytes, demand, hardware.host_bytes)
     estimate = planner.choose(topology.alternatives if chooses else [topology])
     faults = [] if estimate.fits else [*estimate.faults, advise(topology, chooses, planner)]
-    if faults and refuses:
+    if faults and refuses and hardware.is_even:
         lead = "no placement fits" if chooses else f"placement {topology.placement} does not fit"
         *causes, advice = faults
         more = [f"There are {len(causes) - 3} more such faults."] * (len(causes) > 3)
