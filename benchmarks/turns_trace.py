@@ -94,7 +94,7 @@ def compare(given: RunConfig) -> dict[str, dict[str, float]]:
         with _on_a_fake_gpu(traces[phase].meter):
             asyncio.run(work(config, demand, traces[phase]))
     _train(config, demand.sample_tokens, traces["training"])
-    pairs = {}
+    pairs: dict[str, tuple[float, float]] = {}
     for phase, trace in traces.items():
         # A trace sees no CUDA context, of which each role has one.
         planned = sum(estimate.phases[0][phase].values()) - len(traces) * CUDA_CONTEXT
@@ -136,9 +136,10 @@ async def _score(config: ResolvedConfig, demand: Demand, trace: Trace) -> None:
     async def score(name: str, teacher: Teacher, update: int) -> None:
         count, vocabulary = TorchEngineConfig().batch_tokens // tokens, len(teacher.tokenizer.known)
         samples = (scored_sample(config, tokens, vocabulary, seed) for seed in range(count))
+        queries = (Query(s.prompt, s.response, s.candidates) for s in samples if s.candidates is not None)
         async with teacher.turn(update):
             await _answer(teacher.engine, demand.warming[name], tokens, 0)
-            await asyncio.gather(*(teacher.engine.score(Query(s.prompt, s.response, s.candidates)) for s in samples))
+            await asyncio.gather(*map(teacher.engine.score, queries))
 
     # The trace gives the roles their turns, so the rota is one that takes no lock.
     rota = make_rota(config.model_copy(update={"placement": "teacher_turns"}), names := list(config.teachers), 0)

@@ -65,6 +65,11 @@ class TeacherEngineConfig(Section):
     def capabilities(self) -> Capabilities:
         raise NotImplementedError
 
+    @property
+    def value_bytes(self) -> int:
+        """The size of one weight on a GPU."""
+        return 2
+
 
 class EngineConfig(TeacherEngineConfig):
     """An engine that is given a model's weights, and new ones from a folder. Only such an engine runs the student."""
@@ -77,7 +82,6 @@ class EngineConfig(TeacherEngineConfig):
 
     @property
     def value_bytes(self) -> int:
-        """The size of one weight on a GPU."""
         return 4 if self.dtype == "float32" else 2
 
 

@@ -84,6 +84,10 @@ class Query:
 Scores = tuple[Array, Array, Array]
 
 
+class UnusableError(RunError):
+    """The engine's server answered, but not with what was asked for."""
+
+
 class OtherModelError(RunError):
     """The engine's server has begun to answer as another model."""
 

@@ -156,9 +156,9 @@ def test_replies_that_the_teachers_longer_turns_push_out_of_its_context_are_not_
 def test_in_a_warm_up_the_teacher_writes_every_turn_under_its_own_template(configure, monkeypatch):
     histories, solve = [], TeacherClient.solve
 
-    def noted(client, questions):
+    def noted(client, questions, update):
         histories.append(unpack(questions.prompts[0].tokens, INT).tolist())
-        return solve(client, questions)
+        return solve(client, questions, update=update)
 
     monkeypatch.setattr(TeacherClient, "solve", noted)
     tokens, places = as_the_teacher_reads(sample(configure(episodes=True), warms_up=True))

@@ -26,6 +26,7 @@ from mopd.prepare.checks.check import check
 from mopd.prepare.finished import mend_export
 from mopd.reports.comparing.comparison import compare
 from mopd.reports.comparing.runs import find_runs
+from mopd.rpc.serving import Ports
 from mopd.runs import provenance
 from mopd.runs.export import export, find_checkpoint
 from mopd.runs.verify import verify
@@ -161,7 +162,7 @@ def test_no_trainer_pod_takes_a_changed_run_for_finished(project, monkeypatch, o
         attempts.append(pod)
 
     async def both():
-        second = asyncio.create_task(Pod(config, 1, "pods", [])._work())
+        second = asyncio.create_task(Pod(config, 1, "pods", [], Ports())._work())
         await asyncio.sleep(0.5)  # The first pod's checks take longer than the second pod's start.
         await asyncio.to_thread(pod_check.main, config, None)
         await second

@@ -193,8 +193,8 @@ def test_a_warm_up_is_sft_on_the_text_of_the_teachers_episode(tmp_path, families
         client = system.sampler.templates["left"].client
         solve = client.solve
 
-        async def overheard(questions):
-            asked.append((questions.prompts[0].tokens, answers := await solve(questions)))
+        async def overheard(questions, update):
+            asked.append((questions.prompts[0].tokens, answers := await solve(questions, update=update)))
             return answers
 
         client.solve = overheard

@@ -9,11 +9,11 @@ from mopd.base.errors import InputError
 from mopd.data.images import IMAGES, Image, parts_of
 from mopd.data.messages import GIVEN, REASONING, Chat, Messages, read_messages
 from mopd.data.row import as_messages
-from mopd.engines.base import Generation, Query, Request, Scores, check_request
+from mopd.engines.base import Generation, Query, Request, Scores, UnusableError, check_request
 from mopd.engines.images import data_url
 from mopd.engines.openai.attached import Attached
 from mopd.engines.openai.replies import ChatChoice, ChatCompletion
-from mopd.engines.openai.server import RefusedError, UnusableError
+from mopd.engines.openai.server import RefusedError
 from mopd.tasks.answers import END_THINK
 from mopd.text.chat_template import with_text_arguments
 

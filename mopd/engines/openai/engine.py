@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mopd.base.arrays import Array
-from mopd.engines.base import Generation, Query, Request, Scores, check_query, check_request
+from mopd.engines.base import Generation, Query, Request, Scores, UnusableError, check_query, check_request
 from mopd.engines.images import check_scorable, for_server
 from mopd.engines.openai.attached import Attached
 from mopd.engines.openai.probe import find_top_k_limit, probe
 from mopd.engines.openai.replies import Choice, Completion, TokensReply
-from mopd.engines.openai.server import TOKENS_ROUTE, UnusableError
+from mopd.engines.openai.server import TOKENS_ROUTE
 from mopd.engines.stream import Stream
 from mopd.rpc.channels import together
 from mopd.samples.prompt import Prompt

@@ -8,8 +8,9 @@ import numpy as np
 from mopd.base import limits
 from mopd.base.arrays import Array
 from mopd.base.errors import InputError
+from mopd.engines.base import UnusableError
 from mopd.engines.openai.replies import ROUNDING, Card, Choice, Logprobs, Models
-from mopd.engines.openai.server import OpenaiServer, RefusedError, UnusableError
+from mopd.engines.openai.server import OpenaiServer, RefusedError
 from mopd.text.tokenizer import Tokenizer
 
 # Takes a prompt and a temperature. It returns the prompt's scores, and the reply that they came in.

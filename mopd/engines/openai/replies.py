@@ -8,8 +8,7 @@ import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from mopd.base.arrays import Array
-from mopd.engines.base import UNDERFLOW
-from mopd.engines.openai.server import UnusableError
+from mopd.engines.base import UNDERFLOW, UnusableError
 
 # vLLM writes this for a log-probability of minus infinity, which JSON lacks.
 MINUS_INFINITY = -9999.0

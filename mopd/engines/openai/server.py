@@ -14,6 +14,7 @@ from mopd.base.errors import InputError, RunError
 from mopd.base.logs import log
 from mopd.base.secrecy import redact
 from mopd.config import OpenaiEngineConfig, TimeoutsConfig
+from mopd.engines.base import UnusableError
 from mopd.rpc.retrying import Retries
 
 T = TypeVar("T")
@@ -28,10 +29,6 @@ class RefusedError(InputError, ValueError):
     """The server rejected the request, so repeating it cannot help."""
 
     status = 0
-
-
-class UnusableError(RunError):
-    """The server answered, but not with what was asked for."""
 
 
 class _AwayError(RunError):

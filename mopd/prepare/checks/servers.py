@@ -12,7 +12,7 @@ from mopd.config.phase import Phase
 from mopd.config.teaching import Contact
 from mopd.data.images import IMAGES, MARK, Image
 from mopd.engines import Engine, Query, Served, backend_of, create_engine, release
-from mopd.engines.openai.server import UnusableError
+from mopd.engines.base import UnusableError
 from mopd.rpc.clients.teacher import TeacherClient
 from mopd.runs.served_models import check_served_model
 from mopd.samples.prompt import make_prompt

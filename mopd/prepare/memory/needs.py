@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from mopd.config import EngineConfig, LoraConfig, ModelConfig, TeacherConfig
+from mopd.config import LoraConfig, ModelConfig, TeacherConfig
 from mopd.config.weight_routes import BUCKET_BYTES
 from mopd.engines import backend_of
 from mopd.models import lora, quantization
@@ -79,7 +79,7 @@ class Needs:
         return Need(FRAGMENTATION * peak + staging, waits * (changing + frozen), waits * (2 * changing + frozen), host)
 
     def _serving(self, topology: Topology, role: Role) -> Need:
-        assert isinstance(role.engine, EngineConfig), "an engine that has GPUs has a precision"
+        assert role.engine
         student, can, value = topology.student, role.engine.capabilities, role.engine.value_bytes
         engines: list[tuple[ModelConfig, LoraConfig | None, int | None]] = []
         updates = 1 + topology.overlaps * topology.training.max_lag  # whose samples may be under way at once
