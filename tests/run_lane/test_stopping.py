@@ -6,6 +6,7 @@ from launching import command, read_json, read_lines
 from mopd.config.config_file import load_config
 from mopd.launch.campaign import _is_finished
 from mopd.launch.pods.trainer import Pod
+from mopd.rpc.serving import Ports
 from skills import answering, questions, summary_of, write_run
 
 
@@ -34,7 +35,7 @@ def test_it_stops_stays_finished_and_goes_on_to_a_set_length(tmp_path, train, mo
     monkeypatch.setenv("JOB_COMPLETION_INDEX", "0")
     for settings, is_finished in (([], True), (["training.updates=40"], False)):
         given = load_config(config, settings)
-        assert _is_finished(given) == Pod(given, 1, "pods", [])._is_finished() == is_finished
+        assert _is_finished(given) == Pod(given, 1, "pods", [], Ports())._is_finished() == is_finished
     assert "already finished" in train(config)
 
     train(config, f"training.updates={made + 5}", "training.ranks=1")
