@@ -158,6 +158,7 @@ def test_sglang_is_given_a_hub_tokenizer_at_its_own_revision(tmp_path, monkeypat
         "mopd.prepare.merged_start.served_student", lambda config: config.student
     )  # It would ask the Hub.
     monkeypatch.setattr("mopd.text.tokenizer.Tokenizer", lambda *_: None)
+    monkeypatch.setattr("mopd.engines.sglang.images.flags", lambda _: [])  # They depend on the Hub's config.
     student = {"revision": "v1", "tokenizer": "org/b", "tokenizer_revision": "v2"}
     pod = Pod(run_config("org/a", student, rollout={"engine": {"type": "sglang"}}), "rollout", tmp_path / "pod")
     pod.write_files([])
