@@ -40,4 +40,4 @@ SLOTS = 2**20  # prompts that are pending at once
 WAIT_SECONDS = 60
 RECEIVERS = 1024  # of one broadcast
 GROUPS = 256  # open broadcast groups; opening another closes the least recently used
-METRICS = 256  # that an environment reports for one turn
+METRICS = 256  # that a task reports at once, and that a run follows for one domain

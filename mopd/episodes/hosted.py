@@ -6,11 +6,10 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from mopd.base import limits
 from mopd.environments import Turn
 from mopd.tasks import hosts, user_code
 from mopd.tasks.json_values import as_json
-from mopd.tasks.user_code import TaskError, as_number, then
+from mopd.tasks.user_code import TaskError, as_metrics, as_number, then
 from mopd.tasks.workers import Job
 
 _instances: dict[str, Any] = {}
@@ -60,12 +59,8 @@ def _close(key: str) -> Any:
 def _turn(turn: Any) -> dict[str, Any]:
     if not (isinstance(turn, Turn) and isinstance(turn.metrics, Mapping)):
         raise TaskError(f"returned a value of type {type(turn).__name__}, not a Turn with a mapping of metrics")
-    names = list(turn.metrics)
-    if len(names) > limits.METRICS or not all(isinstance(name, str) and name.isprintable() for name in names):
-        raise TaskError(f"may report up to {limits.METRICS} metrics, each named by text")
-    metrics = {name: as_number(value) for name, value in turn.metrics.items()}
     message = None if turn.message is None else _said(turn.message)
-    return {"message": message, "reward": as_number(turn.reward), "metrics": metrics}
+    return {"message": message, "reward": as_number(turn.reward), "metrics": as_metrics(turn.metrics)}
 
 
 def _said(said: Any) -> Any:

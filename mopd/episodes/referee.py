@@ -72,12 +72,12 @@ class Referee:
             if self.task != "math":
                 return Turn(reward=grade(reply))
             row, seconds = {"label": self.row.label}, min(self._seconds, maths.SECONDS)
-            return Turn(reward=await self._do(Job.reward(maths.SCORE, reply, row, seconds)))
+            return Turn(**await self._do(Job.reward(maths.SCORE, reply, row, seconds)))
         if self.task in ENVIRONMENTS:
             turn: Turn = self.environment.respond(reply)
             return turn
         if self.environment is None:
-            return Turn(reward=await self._do(Job.reward(self.task, reply, self.row.plain_fields, self._seconds)))
+            return Turn(**await self._do(Job.reward(self.task, reply, self.row.plain_fields, self._seconds)))
         turn = await self._wait(self.environment.respond(reply))
         return turn if turn.message is None else replace(turn, message=self._said(turn.message))
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any, get_args
 
 import numpy as np
 
+from mopd.base import limits
 from mopd.base.arrays import Array
 from mopd.samples.prompt import Prompt
 
@@ -52,7 +53,7 @@ class Outline(ABC):
     reward: float | None = field(default=None, kw_only=True)
     truncated: bool = field(default=False, kw_only=True)
     failed: bool = field(default=False, kw_only=True)  # The task raised an error, or timed out.
-    metrics: dict[str, float] = field(default_factory=dict, kw_only=True)  # reported by the environment
+    metrics: dict[str, float] = field(default_factory=dict, kw_only=True)  # reported by the task
     seconds: dict[str, float] = field(default_factory=dict, kw_only=True)  # that the sample's group spent in each stage
     # Only on a group's first sample: whether each `<role>/<fast path>` was used, or the reason why it was not.
     fast_paths: dict[str, str] = field(default_factory=dict, kw_only=True)
@@ -168,9 +169,10 @@ Outlines = Sequence[Outline]  # a group as the trainer holds it
 
 
 def mean_metrics(reports: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """Each metric's mean over the episodes that report it."""
+    """Each metric's mean over the episodes that report it. Of too many metrics, the most often reported are kept."""
     values = defaultdict(list)
     for report in reports:
         for name, value in report.items():
             values[name].append(value)
-    return {name: fmean(values[name]) for name in sorted(values)}
+    kept = sorted(values, key=lambda name: (-len(values[name]), name))[: limits.METRICS]
+    return {name: fmean(values[name]) for name in sorted(kept)}

@@ -15,7 +15,7 @@ def grader(label: object) -> Callable[[str], float]:
 
     def grade(response: str) -> float:
         try:
-            return workers.shared().submit(workers.Job.reward(SCORE, response, row, SECONDS)).result()
+            return float(workers.shared().submit(workers.Job.reward(SCORE, response, row, SECONDS)).result()["reward"])
         except TaskError:
             return 0.0
 

@@ -14,9 +14,11 @@ import traceback
 import weakref
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from mopd.base import limits
 from mopd.base.errors import RunError
 from mopd.base.locations import is_pickled, split_task
 from mopd.base.secrecy import redact
@@ -132,14 +134,39 @@ def then(value: Any, convert: Callable[[Any], Any]) -> Any:
     return later() if inspect.isawaitable(value) else convert(value)
 
 
-def as_number(value: Any) -> float:
+def as_number(value: Any, within: str = "") -> float:
     try:
         if hasattr(value, "__float__") and abs(number := float(value)) < LARGEST:
             return number
     except (TypeError, ValueError, OverflowError, RuntimeError):
         pass
     said = repr(value) if value is None or isinstance(value, float) else f"a value of type {type(value).__name__}"
-    raise TaskError(f"returned {said}, not a finite number")
+    raise TaskError(f"returned {within}{said}, not a finite number")
+
+
+def as_metrics(reported: Mapping[Any, Any]) -> dict[str, float]:
+    names = [name for name in reported if isinstance(name, str) and name.isprintable()]
+    if len(reported) > min(sum(0 < len(name) <= limits.NAME_CHARACTERS for name in names), limits.METRICS):
+        raise TaskError(
+            f"may report up to {limits.METRICS} metrics, each named by text of 1 to {limits.NAME_CHARACTERS} characters"
+        )
+    return {name: as_number(value) for name, value in reported.items()}
+
+
+def as_reward(value: Any) -> dict[str, Any]:
+    """The fields of a `Turn`, from a number or from a dict with a `score`.
+
+    The dict's other numbers are metrics. Whatever else it holds, such as the answer that was found, is left out.
+    """
+    if not isinstance(value, Mapping):
+        return {"reward": as_number(value)}
+    if "score" not in value:
+        raise TaskError("returned a dict with no `score`; put the reward under that key")
+    numbers = {}
+    for name in value.keys() - {"score"}:
+        with suppress(TaskError):
+            numbers[name] = as_number(value[name])
+    return {"reward": as_number(value["score"], "a dict whose `score` is "), "metrics": as_metrics(numbers)}
 
 
 def describe_failure(error: BaseException) -> TaskError:

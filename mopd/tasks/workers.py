@@ -30,6 +30,7 @@ class Job:
 
     @classmethod
     def reward(cls, task: str, response: str, row: dict[str, Any], seconds: float) -> "Job":
+        """Its result has the fields of a `Turn`."""
         return cls.of_task(task, functools.partial(_reward, task, response, row), seconds)
 
     @property
@@ -73,4 +74,4 @@ def _is_class(task: str) -> bool:
 
 
 def _reward(task: str, response: str, row: dict[str, Any]) -> Any:
-    return user_code.then(user_code.load(task)(response, row), user_code.as_number)
+    return user_code.then(user_code.load(task)(response, row), user_code.as_reward)

@@ -108,7 +108,8 @@ def test_a_closure_reaches_a_grading_worker_through_a_private_file_that_is_then_
     weight = 0.25
     with validated(tree(lambda response, row: weight * len(response) + row["bonus"]), None) as config:
         assert [path.stat().st_mode & 0o777 for path in (file_of(config), file_of(config).parent)] == [0o600, 0o700]
-        assert Workers(1).submit(Job.reward(config.domains["a"].task, "ab", {"bonus": 1}, 60)).result() == 1.5
+        job = Job.reward(config.domains["a"].task, "ab", {"bonus": 1}, 60)
+        assert Workers(1).submit(job).result() == {"reward": 1.5}
     assert not file_of(config).parent.exists()
     with pytest.raises(mopd.RunError, match=r"was a Python callable.*pass it to one of them again"):
         user_code.load(config.domains["a"].task)

@@ -5,9 +5,11 @@ from pathlib import Path
 import pytest
 
 from mopd.base.errors import InputError
+from mopd.config import GradingConfig
 from mopd.config.config_file import build_config, dump_config, load_config
 from mopd.data import Row
-from mopd.episodes.referee import Referee, try_task
+from mopd.environments import Turn
+from mopd.episodes.referee import DEFAULT_GRADING, Referee, try_task
 from mopd.runs.manifest import write_manifest
 from mopd.tasks.user_code import TaskError
 from support import differences
@@ -80,11 +82,24 @@ def test_a_function_may_be_plain_or_async_in_a_file_or_a_module_and_cannot_chang
         ("gives", "None", "returned None"),
         ("gives", "'1'", "returned a value of type str"),
         ("gives", "numpy.ones(2)", "returned a value of type ndarray"),
+        ("gives", "{'reward': 1}", "returned a dict with no `score`"),
+        ("gives", "{'score': None, 'acc': 1}", "returned a dict whose `score` is None, not a finite number"),
+        ("gives", "{'score': 1, **{f'a{n}': n for n in range(257)}}", "may report up to 256 metrics"),
+        ("gives", "{'score': 1, 'a' * 257: 1}", "may report up to 256 metrics, each named by text of 1 to 256"),
+        ("gives", "{'score': 1, 7: 1}", "may report up to 256 metrics, each named by text"),
+        ("gives", "{'score': 1, chr(27): 1}", "may report up to 256 metrics, each named by text"),
     ],
 )
 def test_a_failure_names_the_row_and_the_function(file, function, response, cause):
     with pytest.raises(TaskError, match=rf"^rows\.jsonl, line 7: the reward function \S+math\.py:{function} {cause}"):
         score(f"{file}:{function}", response)
+
+
+@pytest.mark.parametrize("place", [DEFAULT_GRADING, GradingConfig(own_functions="process")])
+def test_a_dicts_score_is_the_reward_and_its_other_numbers_are_metrics(file, place):
+    given = "{'score': -1, 'acc': numpy.True_, 'length': 3, 'pred': '7', 'found': None, 'ratio': numpy.nan, 'all': [1]}"
+    turn = asyncio.run(Referee(f"{file}:gives", ROW, 30, place).respond(given))
+    assert turn == Turn(reward=-1, metrics={"acc": 1, "length": 3})
 
 
 @pytest.mark.parametrize(("function", "calls"), [("waits", 64), ("sleeps", 64), ("spins", 2), ("blocks", 2)])

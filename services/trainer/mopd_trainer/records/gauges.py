@@ -19,6 +19,11 @@ SAVED = Gauge("mopd_trainer_checkpoint_timestamp_seconds", "When the last checkp
 SAVED_BYTES = Gauge("mopd_trainer_checkpoint_bytes", "The size of the last checkpoint")
 FIGURES = Gauge("mopd_trainer_figure", "The last update's figures", ["figure"])
 DOMAIN_FIGURES = Gauge("mopd_trainer_domain_figure", "The last update's figures, by domain", ["domain", "figure"])
+TASK_METRICS = Gauge(
+    "mopd_trainer_task_metric",
+    "The mean of a metric that a task reports, in the last update or evaluation that had it",
+    ["domain", "split", "metric"],
+)
 LAYER_FIGURES = Gauge(
     "mopd_trainer_layer_figure", "The last update's figures, by layer of experts", ["layer", "figure"]
 )
@@ -83,6 +88,13 @@ def show_update(row: Mapping[str, Any]) -> None:
         shown |= {"response_tokens": tokens / samples, "truncated_share": figures["truncated"] / samples}
         for name, value in shown.items():
             DOMAIN_FIGURES.labels(domain, name).set(value)
+    show_task_metrics(row["domains"], "train")
+
+
+def show_task_metrics(domains: Mapping[str, Mapping[str, Any]], split: str) -> None:
+    for domain, figures in domains.items():
+        for name, mean in figures["metrics"].items():
+            TASK_METRICS.labels(domain, split, name).set(mean)
 
 
 def show_health(found: Collection[str]) -> None:

@@ -35,6 +35,7 @@ class History:
     incarnation: dict[str, Any] = field(default_factory=dict)  # a copy of incarnation.json, in case that is lost
     scoring: int = 0  # the manifest's, when these evaluations were made
     baseline: dict[str, Any] | None = None  # by domain, the figures of `student.model`, if it was scored again
+    metric_names: dict[str, list[str]] = field(default_factory=dict)  # by domain, those that the trackers follow
 
     @property
     def base(self) -> dict[str, Any]:

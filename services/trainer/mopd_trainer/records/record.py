@@ -4,8 +4,10 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
+from mopd.base import limits
 from mopd.base.logs import log
 from mopd.base.run_folder import RunFolder, readable_lines, to_json, write_document, write_text
 from mopd.base.secrecy import redact
@@ -107,6 +109,7 @@ class Record:
         self._seconds_at_last_row = dict(history.seconds)
         phases = {name: round(seconds, 4) for name, seconds in phases.items() if seconds}
         row = {**row, "seconds": round(sum(phases.values()), 4), "seconds_by_phase": phases}
+        row["domains"] = self._followed(row["domains"], "metrics")
         row |= rates(row) | ({"scoring": history.scoring} if history.scoring else {})
         with self._folder.metrics.open("a", encoding="utf-8") as file:
             file.write(to_json(row))
@@ -144,7 +147,9 @@ class Record:
 
     def evaluated(self, version: int) -> None:
         if self._trackers:
-            self._trackers.add(version, {"eval": self.history.scores()})
+            scores = self._followed(self.history.scores(), "metrics", "baseline_metrics")
+            self._trackers.add(version, {"eval": scores})
+            gauges.show_task_metrics(scores, "eval")
             self._trackers.add_answers(version, self._folder.samples / f"version-{version:06d}.jsonl")
         self.summarise("running")
 
@@ -225,6 +230,24 @@ class Record:
         if self._timed_since is not None:
             self.spend(self.phase, time.monotonic() - self._timed_since)
             self._timed_since = None
+
+    def _followed(self, domains: Mapping[str, Mapping[str, Any]], *keys: str) -> dict[str, dict[str, Any]]:
+        """Each domain's figures, with only the run's first names of metrics under `keys`.
+
+        A name is a series in every tracker, and a task may make a new one from each answer.
+        """
+        found = {domain: dict(figures) for domain, figures in domains.items()}
+        for domain, key in product(found, keys):
+            known, metrics = self.history.metric_names.setdefault(domain, []), found[domain][key]
+            known += [name for name in metrics if name not in known][: limits.METRICS - len(known)]
+            found[domain][key] = {name: mean for name, mean in metrics.items() if name in known}
+            if len(found[domain][key]) < len(metrics):
+                self.warn(
+                    "too_many_metrics",
+                    f"the task of {domain} has reported over {limits.METRICS} names of metrics, and only the first are "
+                    "tracked; use the same names for every answer.",
+                )
+        return found
 
     def _note_end(self) -> None:
         if self.history.update == self.last_update and not self.health.ruin:
