@@ -15,7 +15,7 @@ from mopd.cli.cluster import fetch, status, submit
 from mopd.cli.data_sets import puzzles, tictactoe, verify
 from mopd.cli.demos import demo, play
 from mopd.cli.models import evaluate, export, generate, merge
-from mopd.cli.results import campaign, compare, report, verify_run
+from mopd.cli.results import campaign, compare, report, samples, verify_run
 from mopd.cli.training import check, doctor, run
 
 # Unless a group's own `--help` has a value, typer imports pydantic to check it, which doubles the time of a command's.
@@ -39,6 +39,7 @@ app.command()(run)
 app.command()(campaign)
 app.command()(compare)
 app.command()(report)
+app.command()(samples)
 app.command("verify")(verify_run)
 app.command()(check)
 app.command()(doctor)

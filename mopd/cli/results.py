@@ -1,4 +1,4 @@
-"""The commands that compare runs or read their records: `campaign`, `compare`, `report` and `verify`."""
+"""The commands that compare runs or read their records: `campaign`, `compare`, `report`, `samples` and `verify`."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -70,6 +70,17 @@ def report(run: RunPath) -> None:
     from mopd.reports.run import write_report
 
     terminal.out.print(f"Wrote {write_report(run)}")
+
+
+def samples(
+    run: RunPath,
+    domain: Annotated[str | None, typer.Option(help="Only this domain.")] = None,
+    worst: Annotated[int, typer.Option(min=1, metavar="N", help="How many rows each list has.")] = 5,
+) -> None:
+    """Show a run's worst answers and those that got worse, beside the label and the teacher's answer."""
+    from mopd.reports.wrong_answers import find, show
+
+    show(find(run, domain, worst))
 
 
 def verify_run(run: RunPath, overrides: Overrides = None) -> None:

@@ -8,6 +8,8 @@ from itertools import groupby, islice
 from statistics import fmean
 from typing import Any
 
+from mopd.base.errors import InputError
+from mopd.base.excerpts import shortened
 from mopd.base.order import derive_seed
 from mopd.config import EvaluationConfig
 from mopd.data import Row
@@ -64,13 +66,15 @@ class Evaluation:
     def examples(self, domain: str) -> Iterator[dict[str, Any]]:
         """The lines of a file in a run's `samples/`."""
         for place, answer in enumerate(self.answers):
-            fields = self.rows[index := place // self.samples].fields
+            fields = (row := self.rows[index := place // self.samples]).fields
             yield {
                 "domain": domain,
                 "row": index,
                 "prompt": json.loads(answer.opening)
                 if answer.opening
                 else as_texts(fields.get("prompt") or fields.get("messages"), str),
+                "where": row.where,
+                "label": _label(row),
                 "response": answer.text,
                 "reward": answer.reward if answer.HasField("reward") else None,
                 "metrics": dict(answer.metrics),
@@ -92,6 +96,15 @@ class Evaluation:
             "response_tokens": fmean(sum(answer.mask) for answer in self.answers),
             "metrics": mean_metrics(answer.metrics for answer in self.answers),
         }
+
+
+def _label(row: Row) -> str | None:
+    """It is only for people to read, and is cut because a label may hold a whole suite of tests."""
+    try:
+        label = as_texts(row.label, str)
+    except InputError:  # No task has needed the column that the config names.
+        return None
+    return None if label is None else shortened(label)
 
 
 async def evaluate(ask: Ask, asking: Asking, rows: Sequence[Row], first: int = 0) -> Evaluation:

@@ -87,12 +87,23 @@ def recall(folder: RunFolder) -> dict[str, Any]:
     return dict(summary["verdict"])
 
 
+def baseline_file(manifest: Mapping[str, Any], first: int = 0) -> str:
+    """The name of the file in `samples/` that has the baseline's answers. `first` is the first evaluated version."""
+    has_base = manifest.get("merge", {}).get("base") or manifest.get("baseline", {}).get("domains")
+    return "base" if has_base else f"version-{first:06d}"
+
+
+def row_key(line: Mapping[str, Any]) -> tuple[int, str]:
+    """A row is known by its prompt too, so that other rows are never paired. An environment's opening may vary."""
+    return line["row"], "" if "turns" in line else str(line["prompt"])
+
+
 def by_row(path: Path, key: str) -> dict[str, dict[tuple[int, str], float]]:
-    """By domain, each row's mean. A row is known by its prompt too, so that other rows are never paired."""
+    """By domain, each row's mean."""
     values: dict[tuple[str, int, str], list[float]] = defaultdict(list)
     for line in readable_lines(path):
         if line.get(key) is not None:
-            values[line["domain"], line["row"], "" if "turns" in line else str(line["prompt"])].append(line[key])
+            values[line["domain"], *row_key(line)].append(line[key])
     found: dict[str, dict[tuple[int, str], float]] = defaultdict(dict)
     for (domain, row, prompt), part in values.items():
         found[domain][row, prompt] = fmean(part)

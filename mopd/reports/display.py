@@ -107,7 +107,7 @@ def print_summary(summary: Mapping[str, Any]) -> None:
     for name, scores in summary["eval"].items():
         keys = {"baseline": "baseline_pass_at_k", "final": "pass_at_k", "teacher": "teacher_pass_at_k"}
         _print_passes(name, {model: scores.get(key, {}) for model, key in keys.items()})
-        _print_metrics(name, {"baseline": scores.get("baseline_metrics", {}), "final": scores.get("metrics", {})})
+        _print_metrics(name, task_metrics(scores))
         _warn_of_overlong(name, scores)
     if summary.get("merge"):
         out.print(describe_merge(summary["merge"]))
@@ -170,10 +170,19 @@ def _warn_of_overlong(domain: str, figures: Mapping[str, Any]) -> None:
         warn(f"{figures['overlong']:,} held-out rows of {domain} do not fit the context, and were left out.")
 
 
+def task_metrics(scores: Mapping[str, Any]) -> dict[str, Mapping[str, float]]:
+    return {"baseline": scores.get("baseline_metrics", {}), "final": scores.get("metrics", {})}
+
+
+def metrics_table(domain: str, columns: Mapping[str, Mapping[str, float]]) -> Table:
+    names = sorted({name for column in columns.values() for name in column})
+    rows = [[name, *(decimal(column.get(name), 3) for column in columns.values())] for name in names]
+    return Table(f"Metrics of {domain}", ["metric", *columns], rows)
+
+
 def _print_metrics(domain: str, columns: Mapping[str, Mapping[str, float]]) -> None:
-    if names := sorted({name for column in columns.values() for name in column}):
-        rows = [[name, *(decimal(column.get(name), 3) for column in columns.values())] for name in names]
-        print_table(f"Metrics of {domain}", ["metric", *columns], rows)
+    if (table := metrics_table(domain, columns)).rows:
+        print_table(*table)
 
 
 def print_files(title: str, rows: Mapping[str, int]) -> None:

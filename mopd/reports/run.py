@@ -1,6 +1,5 @@
 """`report.html`: one run's curves, times and sample answers."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
@@ -11,9 +10,9 @@ from mopd.base.logs import log
 from mopd.base.ownership import claim, is_page
 from mopd.base.run_folder import RunFolder, read_document, read_lines
 from mopd.config.phase import Phase
-from mopd.data.messages import REASONING
 from mopd.prepare.checks.distance import describe_distances
-from mopd.reports import display
+from mopd.reports import display, wrong_answers
+from mopd.reports.steps import steps
 from mopd.runs.manifest import meaning, read_run
 
 ANSWERS_PER_DOMAIN = 4
@@ -26,12 +25,6 @@ Row = Mapping[str, Any]
 class Span(NamedTuple):
     text: str
     gap: float | None  # None for the environment's tokens
-
-
-class Step(NamedTuple):
-    kind: str  # reply, call, said or error
-    title: str
-    text: str
 
 
 def import_ahead() -> None:
@@ -79,6 +72,8 @@ def write_report(root: Path) -> Path:
             *([f"Bottleneck: {bottleneck['stage']}. {bottleneck['reason']}"] if bottleneck else []),
         ],
         scores=display.score_table(summary),
+        metrics=[display.metrics_table(name, display.task_metrics(s)) for name, s in summary["eval"].items()],
+        held_out=list(wrong_answers.held_out(folder, manifest, summary, ANSWERS_PER_DOMAIN)),
         charts=list(filter(None, _charts(config.phase, summary, rows))),
         examples=dict(_examples(folder, summary["updates"])),
         full_colour=FULL_COLOUR,
@@ -124,33 +119,11 @@ def _charts(phase: Phase, summary: Row, rows: Sequence[Row]) -> Iterator[Any]:
 
 def _examples(folder: RunFolder, updates: int) -> Iterator[tuple[int, list[dict[str, Any]]]]:
     """Yields example answers from the first update, and from the last update that has any."""
-    paths = {
-        int(path.stem.removeprefix("update-")): path for path in folder.samples.glob(f"update-{'[0-9]' * 6}.jsonl")
-    }
-    made = sorted(update for update in paths if update <= updates)
-    for update in dict.fromkeys(made[:1] + made[-1:]):
-        examples = read_lines(paths[update])
+    made = list(wrong_answers.training_examples(folder, updates).items())
+    for update, path in dict(made[:1] + made[-1:]).items():
+        examples = read_lines(path)
         shown = examples[: ANSWERS_PER_DOMAIN * len({example["domain"] for example in examples})]
         yield update, [_show(example) for example in sorted(shown, key=lambda example: example["domain"])]
-
-
-def _steps(turns: Sequence[Row]) -> Iterator[Step]:
-    turn = 0
-    for message in turns:
-        if message["role"] == "assistant":
-            turn += 1
-            words = "\n\n".join(filter(None, (message.get(key) for key in (*REASONING, "content"))))
-            if words or not message.get("tool_calls"):
-                yield Step("reply", f"Turn {turn}", words)
-            for function in (call["function"] for call in message.get("tool_calls", ())):
-                arguments = json.dumps(function["arguments"], ensure_ascii=False)
-                yield Step("call", f"Turn {turn} calls {function['name']}", arguments)
-        elif message["role"] != "tool":
-            yield Step("said", f"Environment ({message['role']})", message["content"])
-        elif error := message.get("error"):
-            yield Step("error", f"Tool error ({error})", message["content"])
-        else:
-            yield Step("said", f"Result of {message.get('name', 'a tool')}", message["content"])
 
 
 def _show(example: Row) -> dict[str, Any]:
@@ -166,6 +139,6 @@ def _show(example: Row) -> dict[str, Any]:
         "prompt": prompt if len(prompt) <= PROMPT_CHARACTERS else "…" + prompt[-PROMPT_CHARACTERS:],
         "thumbnails": [url for url in example.get("thumbnails", ()) if url.startswith("data:image/")],
         "spans": spans,
-        "steps": list(_steps(example.get("turns", ()))),
+        "steps": list(steps(example.get("turns", ()))),
         "left_out": example.get("length", 0) - len(example.get("tokens", ())),
     }

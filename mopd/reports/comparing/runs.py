@@ -20,6 +20,7 @@ from mopd.config import RunConfig
 from mopd.config.plan import Plan
 from mopd.config.resolved import ResolvedConfig, resolve
 from mopd.evaluation.held_out import held_out_sets
+from mopd.evaluation.verdict import baseline_file
 from mopd.runs.code import changed_files, digests_of
 from mopd.runs.decisions import is_from_before_plans, kept_choices, stored_plan
 from mopd.runs.identity import MAY_CHANGE
@@ -124,9 +125,7 @@ class Run:
         if not (evaluations := self.summary.get("evaluations")):
             return self.summary["updates"], {}
         first, last = (evaluations[index]["version"] for index in (0, -1))
-        files = {"baseline": f"version-{first:06d}", "final": f"version-{last:06d}", "teacher": "teachers"}
-        if self.manifest.get("merge", {}).get("base") or self.manifest.get("baseline", {}).get("domains"):
-            files["baseline"] = "base"
+        files = {"baseline": baseline_file(self.manifest, first), "final": f"version-{last:06d}", "teacher": "teachers"}
         scores: Scores = defaultdict(lambda: defaultdict(list))
         for model, name in files.items():
             if model != "teacher" or any(s["teacher"] is not None for s in self.summary["eval"].values()):

@@ -102,7 +102,8 @@ class Evaluator:
             sums["loss"] = [replies.get(row.where, (0, 0)) for row in found.rows]
         for figure, by_row in sums.items():
             figures[figure], shares = token_mean(by_row)
-            lines = [line | {figure: shares[line["row"]]} for line in lines]
+            own = [total / tokens if tokens else None for total, tokens in by_row]
+            lines = [line | {figure: shares[line["row"]], f"row_{figure}": own[line["row"]]} for line in lines]
         return figures, lines
 
     async def _score_teachers(self) -> None:
