@@ -90,6 +90,14 @@ def is_checkpoint(path: Path) -> bool:
     return (path / "history.json").is_file() and (path / MODEL_FILES).is_dir()
 
 
+def run_of(model: Path) -> RunFolder:
+    """Where the run is that made a model, if one did. It takes the folder of a run, its export or its checkpoint."""
+    if is_checkpoint(model):
+        return RunFolder(model.parent.parent)
+    is_export = model.name in ("model", "adapter") and not RunFolder(model).manifest.is_file()
+    return RunFolder(model.parent if is_export else model)
+
+
 def find_model(name: str) -> str:
     """Resolves a run's folder to its export, or to its latest checkpoint if unfinished. Other names pass through."""
     folder = RunFolder(Path(name))

@@ -103,8 +103,11 @@ def set_key(tree: Tree, key: str, value: Any, origin: str) -> None:
         tree.pop(RIVALS[key], None)
 
 
-def build_config(tree: Tree, overrides: Sequence[str], origin: str, base: Path) -> RunConfig:
-    """Validates a tree whose paths are relative to `base`, after changing it in place. Errors name `origin`."""
+def build_config(tree: Tree, overrides: Sequence[str], origin: str, base: Path, is_stored: bool = False) -> RunConfig:
+    """Validates a tree whose paths are relative to `base`, after changing it in place. Errors name `origin`.
+
+    It gains the domains of its student's earlier run, unless it `is_stored` in a manifest, which has all of its own.
+    """
     _anchor_paths(tree, base)
     for override in overrides:
         _apply(tree, override)
@@ -112,6 +115,10 @@ def build_config(tree: Tree, overrides: Sequence[str], origin: str, base: Path) 
     learn(tree)
     if is_url(str(tree.get("output"))):
         raise InputError(f"{origin}: output: should be a folder; give a URL as `mirror`")
+    if not is_stored and _texts({"": tree.get("student")}, "model"):
+        from mopd.config.keeping import keep_domains  # It reads a config with this module.
+
+        keep_domains(tree, origin)
     return validate(RunConfig, tree, origin)
 
 
@@ -213,7 +220,9 @@ def _cure(error: yaml.MarkedYAMLError, text: bytes | str) -> str:
 def _keep_names(key: str, node: yaml.Node, seen: set[int]) -> None:
     """Keeps names, and filter values with leading zeros, as text. YAML would read 010 as 8 and `no` as false."""
     if isinstance(node, yaml.ScalarNode):
-        is_name = re.search(r"(domains\.[^.]+\.teacher|merge\.teachers|(objective|extrapolate)\.reference)$", key)
+        is_name = re.search(
+            r"(domains\.[^.]+\.teacher|merge\.teachers|^\.?forget|(objective|extrapolate)\.reference)$", key
+        )
         is_code = ".filter." in f"{key}." and re.fullmatch(r"0\d+", node.value)
         node.tag = _TEXT if (is_name or is_code) and not node.tag.endswith(":null") else node.tag
     elif id(node) not in seen:

@@ -9,6 +9,7 @@ from pydantic import (
     Discriminator,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     Tag,
@@ -149,6 +150,8 @@ class DomainConfig(Section):
     holdout_seed: Seed = 0
     """The seed that chooses those rows. It is separate from `seed`, so that runs with different seeds can be
     compared."""
+    kept: bool = False
+    """Whether this section adjusts [a kept domain](teachers.md#adding-a-teacher), and does not replace it."""
     system_prompt: Text | None = None
     """A system message that is added to every row that has none of its own."""
     prompt_template: Text | None = None
@@ -181,8 +184,9 @@ class DomainConfig(Section):
     """The name of this domain's teacher. By default, it is the teacher with the domain's name, or else the only one."""
     hint: HintConfig | None = None
     """Text from each row that [only the teacher reads](objectives.md#what-the-teacher-reads)."""
-    samples_per_update: PositiveInt = 64
-    """The exact number of this domain's samples in each update. It must be a multiple of `objective.group_size`."""
+    samples_per_update: NonNegativeInt = 64
+    """The exact number of this domain's samples in each update. It must be a multiple of `objective.group_size`. With
+    0, the domain is only evaluated."""
     share: PositiveFloat = 1.0
     """This domain's relative share of the loss, under `objective.domain_weights`."""
     max_tokens: PositiveInt | None = None
@@ -192,7 +196,7 @@ class DomainConfig(Section):
 
     @model_validator(mode="after")
     def _has_rows_from_one_place(self) -> Self:
-        if not (self.train or self.eval or self.test):
+        if not (self.train or self.eval or self.test or self.kept):
             raise ValueError("give the domain `train` rows, or `eval` rows if it is only evaluated")
         if self.holdout and (self.eval or not self.train):
             raise ValueError("`holdout` makes `eval` out of rows of `train`, so give `train` and leave out `eval`")
@@ -203,6 +207,10 @@ class DomainConfig(Section):
         if self.tools and not self.apply_chat_template:
             raise ValueError("the chat template prints `tools` and their results; remove `apply_chat_template: false`")
         return self
+
+    @property
+    def is_trained(self) -> bool:
+        return bool(self.train and self.samples_per_update)
 
     def has(self, split: str) -> bool:
         return bool(getattr(self, split) or (split == "eval" and self.holdout))

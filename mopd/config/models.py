@@ -16,6 +16,7 @@ from pydantic import (
 from mopd.config.base import Gpus, Quantization, Section, Text
 from mopd.config.engines import TeacherEngine, TorchEngineConfig
 
+EARLIER = "earlier"  # the teacher of the domains that are kept from an earlier run
 REFERENCE_SUFFIX = "-reference"
 SHARED_WITH_REFERENCE = {"tokenizer", "tokenizer_revision", "trust_remote_code", "engine", "replicas", "attempts"}
 SHARED_WITH_REFERENCE |= {"processor"}

@@ -72,7 +72,7 @@ def domains_are_complete(domains: Mapping[str, DomainConfig], phase: Phase) -> N
                 f"domains.{name}.task_reward_weight: it adds the reward to a distillation loss, "
                 f"and {kind} is not one; remove it"
             )
-        if domain.train and phase.needs_reward(name) and domain.task is None:
+        if domain.is_trained and phase.needs_reward(name) and domain.task is None:
             raise ValueError(f"domains.{name}.task: {kind} trains on rewards, so name a task")
         if domain.train and domain.samples_per_update % needs.group_size:
             raise ValueError(

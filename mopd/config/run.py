@@ -3,7 +3,15 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeInt,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from mopd.base.locations import is_url, split_task
 from mopd.config import rules
@@ -11,6 +19,7 @@ from mopd.config.base import Location, Name, Placement, Section, Seed
 from mopd.config.domains import DomainConfig
 from mopd.config.episode_rules import EpisodeRules
 from mopd.config.models import (
+    EARLIER,
     StudentConfig,
     TeacherConfig,
     with_references,
@@ -27,6 +36,13 @@ def _is_url(location: str) -> str:
     if not is_url(location):
         raise ValueError("should be a URL, such as s3://bucket/run or file:///mnt/run")
     return location
+
+
+def _names_or_all(names: object, validate: ValidatorFunctionWrapHandler) -> object:
+    try:
+        return validate(names)
+    except ValidationError:
+        raise ValueError("should be a list of domains, such as [maths], or all") from None
 
 
 class RunConfig(Section):
@@ -53,6 +69,8 @@ class RunConfig(Section):
     fastest placement that fits."""
     check_memory: bool = True
     """Whether a run that does not fit by [the memory plan](gpus.md#memory) is refused."""
+    forget: Annotated[tuple[Name, ...] | Literal["all"], WrapValidator(_names_or_all)] = ()
+    """The domains of the student's earlier run that are not [kept](teachers.md#adding-a-teacher), or `all`."""
     student: StudentConfig
     """The model that is trained."""
     teachers: Annotated[dict[Name, TeacherConfig], AfterValidator(with_references)] = Field(default_factory=dict)
@@ -92,7 +110,7 @@ class RunConfig(Section):
         """Whether mopd is to hold out rows of this domain by itself, if it has enough."""
         settings = self.domains[domain]
         is_measured = settings.task or not self.generates or self.teaching.distils
-        is_open = settings.train and not settings.eval and not self.is_set(f"domains.{domain}.holdout")
+        is_open = settings.is_trained and not settings.eval and not self.is_set(f"domains.{domain}.holdout")
         return bool(self.is_auto and is_measured and is_open)
 
     @property
@@ -101,7 +119,17 @@ class RunConfig(Section):
 
     @property
     def trained_domains(self) -> dict[str, DomainConfig]:
-        return {name: domain for name, domain in self.domains.items() if domain.train}
+        return {name: domain for name, domain in self.domains.items() if domain.is_trained}
+
+    @property
+    def new_domains(self) -> dict[str, DomainConfig]:
+        """Those that are trained on, and not kept from an earlier run."""
+        return {name: domain for name, domain in self.trained_domains.items() if not domain.kept}
+
+    @property
+    def replied_domains(self) -> list[str]:
+        """Those whose own replies the warm-up trains on."""
+        return list(self.new_domains) if self.training.warmup_answers == "data" else []
 
     def max_tokens(self, domain: str) -> int:
         return self.episode_rules.max_tokens(domain)
@@ -161,9 +189,8 @@ class RunConfig(Section):
         if not (merge := self.student.merge):
             return []
         references = reference_entries(self.teachers)
-        return list(
-            merge.teachers or (n for n in self.teachers if n not in references or n in self.teaching.routes.values())
-        )
+        others = (n for n in self.teachers if n != EARLIER or self.teachers[n].model != self.student.model)
+        return list(merge.teachers or (n for n in others if n not in references or n in self.teaching.routes.values()))
 
     @property
     def warmup_phase(self) -> Phase:

@@ -67,7 +67,7 @@ def route(needs: Needs, domains: Mapping[str, DomainConfig], teachers: Mapping[s
         name: teacher_of(name, domain.teacher, teachers)
         for name, domain in domains.items()
         if needs.teacher and (teachers or not needs.teacher_is_optional)
-        if domain.train or domain.teacher or name in teachers
+        if domain.is_trained or domain.teacher or name in teachers
     }
     return Teaching(teachers, routes, bool(routes))
 

@@ -83,6 +83,8 @@ class TrainingConfig(Section):
     """The learning rate's warm-up and decay."""
     teacher_warmup: NonNegativeInt = 0
     """How many of the updates come first and train on [the teachers' own answers](teachers.md#warming-up)."""
+    warmup_answers: Literal["teacher", "data"] = "teacher"
+    """With `data`, those updates train on the rows' own replies, which the teachers score."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
     """The optimiser. Its state is always kept in fp32."""
     offload_optimizer: bool = False

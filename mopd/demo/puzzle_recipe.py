@@ -64,6 +64,7 @@ def _grpo(domain: str) -> Recipe:
     return {
         "output": f"stages/{domain}",
         "student": {"model": BASE_MODEL},
+        "forget": "all",
         "domains": {domain: {"train": f"data/{domain}-train.jsonl", "task": domain, "samples_per_update": 192}},
         "objective": {"type": "grpo", "group_size": 8},
         "sampling": dict(SAMPLING),

@@ -24,6 +24,7 @@ class HeldOut:
     hint: HintConfig | None
     overlong: int  # the rows that `sampling.overlong` has dropped
     seen: Mapping[str, int]  # for "teacher" and "student", how many of the rows it has trained on
+    is_kept: bool = False  # from the student's earlier run
 
     def for_teacher(self) -> "HeldOut":
         return replace(self, rows=[for_teacher(row, self.hint) for row in self.rows])
@@ -55,7 +56,7 @@ def held_out_sets(
         seen = {who: sum(stored[n].where in places for n in own if n < len(stored)) for who, own in numbers.items()}
         limit = settings.max_tokens or config.max_tokens(name)
         asking = Asking(name, settings, limit, config.seed, domain.task, bool(domain.tools))
-        found[name] = HeldOut(rows, asking, domain.hint, overlong, seen)
+        found[name] = HeldOut(rows, asking, domain.hint, overlong, seen, domain.kept)
     return found
 
 

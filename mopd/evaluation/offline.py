@@ -105,7 +105,7 @@ def _answer(
     for part in sets.values():
         _check_rows(config.episode_rules, part, tokenizer, one_turn=kl)
     # A domain that is only evaluated may have no teacher.
-    taught = [name for name in sets if name in teaching.routes or config.domains[name].train] or list(sets)
+    taught = [name for name in sets if name in teaching.routes or config.domains[name].is_trained] or list(sets)
     theirs = {name: teacher_tokenizer(teaching, config.sampling, name, tokenizer) for name in taught if kl}
     measured: dict[str, dict[str, float | None]] = {name: {} for name in sets}
     local = backend_of(settings).load(served)

@@ -12,13 +12,16 @@ from mopd.evaluation.verdict import MOST_FAILED, Scores, by_row, failed_share
 RECOVERY = 0.95  # that every domain must show
 # A run looks several times, and a few rows can show that by luck. So the mean's interval must also lie above this.
 SURE_RECOVERY = 0.9
+KEPT_LOSS = 0.02  # A domain that is kept from an earlier run must have lost less than this of its score.
 
 Pairs = Sequence[tuple[float, float]]  # each row's score for the teacher and for the student
 
 
 def reached(folder: RunFolder, scores: Scores, trained: Collection[str]) -> dict[str, Any] | None:
     """The summary's `reached_teachers`, if the last evaluation shows that in all the `trained` domains."""
-    if not all(name in scores and _can_tell(scores[name]) for name in trained):
+    kept = {name: figures for name, figures in scores.items() if figures.get("kept") and name in trained}
+    trained = [name for name in trained if name not in kept]
+    if not (all(name in scores and _can_tell(scores[name]) for name in trained) and all(map(_holds, kept.values()))):
         return None
     version = max(figures["version"] for figures in scores.values())
     theirs, ours = (
@@ -55,6 +58,11 @@ def describe(found: Mapping[str, Any], planned: int) -> str:
         f"{found['recovery']:.2f} (95% interval: {low:.2f} to {high:.2f}). These rows chose when to stop, so the "
         "scores on them may be a little high. To go on, set training.updates."
     )
+
+
+def _holds(figures: Mapping[str, Any]) -> bool:
+    before, now = figures["baseline"], figures["final"]
+    return None not in (before, now) and round(before - now, 9) < KEPT_LOSS and failed_share(figures) <= MOST_FAILED
 
 
 def _can_tell(figures: Mapping[str, Any]) -> bool:

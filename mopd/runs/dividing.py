@@ -16,6 +16,7 @@ from mopd.base.errors import blaming
 from mopd.config import DomainConfig, RunConfig
 from mopd.config.choices import Choice
 from mopd.config.division import Division
+from mopd.config.keeping import Earlier
 from mopd.config.resolved import ResolvedConfig, resolve
 from mopd.data import Row, stored_rows
 from mopd.data.files import digest
@@ -81,6 +82,7 @@ def divide_rows(given: RunConfig, holds_out: bool = True) -> Divided:
     own = str(given.output) if is_from_before_plans(manifest) else None
     models = [config.student.model, *(name for t in config.teachers.values() for name in (t.model, t.adapter))]
     divisions = _hold_out(config.domains, models, rows, marks, None if own else lineage)
+    divisions |= _held_out_before(config.domains, config.student.model, marks)
     marks |= {(name, "eval"): marks[name, "train"][d.held_out] for name, d in divisions.items() if d.held_out}
     scored, trained = Marks.joined(part for (_, split), part in marks.items() if split != "train"), []
     for name in config.trained_domains:
@@ -119,7 +121,7 @@ def scored_rows(given: RunConfig) -> Divided:
     """For a command that only scores `eval` or `test` files. It does without the training data."""
     config = resolve(given, read_pins(given.output), kept_choices(given))
     rows = _read(config.domains, config.domains, SPLITS[1:])
-    routed = {name: part for (name, _), part in rows.items() if config.domains[name].train}
+    routed = {name: part for (name, _), part in rows.items() if config.domains[name].is_trained}
     filters = choose_filters(config.domains, config.teaching, routed)
     config = resolve(config, config.plan, config.choices.adding(list(filters.values())))
     return Divided(config, rows | _read(config.domains, filters, SPLITS[1:]))
@@ -162,11 +164,30 @@ def _hold_out(
         if domain.holdout:
             own, seed = marks[name, "train"], domain.holdout_seed
             hashes = prompt_hashes(rows[name, "train"], seed) if seed else own.prompts
-            avoided = own.among(Marks.joined([*tests, lineage.trained_rows(*models)])) if lineage else None
+            avoided = (
+                own.among(Marks.joined([*tests, lineage.trained_rows(*models)]))
+                if lineage and not domain.kept
+                else None
+            )
             with blaming(f"domains.{name}.holdout"):
                 held, plain = hold_out(hashes, domain.holdout, avoided), hold_out(hashes, domain.holdout)
             divisions[name] = Division(held, is_steered=held != plain)
     return divisions
+
+
+def _held_out_before(
+    domains: Mapping[str, DomainConfig], student: str, marks: Mapping[tuple[str, str], Marks]
+) -> dict[str, Division]:
+    """For kept domains, the rows that their earlier run held out, unless the config now asks for others."""
+    kept = {name: domain for name, domain in domains.items() if domain.kept and domain.holdout}
+    if not (kept and (earlier := Earlier.of(student))):
+        return {}
+    return {
+        name: Division(old.held_out, is_steered=old.is_steered)
+        for name, old in stored_plan(earlier.manifest).divisions.items()
+        if name in kept and 0 <= max(old.held_out, default=-1) < len(marks[name, "train"])
+        if all(getattr(kept[name], key) == getattr(earlier.domains[name], key) for key in DECIDE_THE_ROWS)
+    }
 
 
 def _divided(
@@ -181,9 +202,11 @@ def _divided(
         with blaming(key := f"domains.{name}.{split}"):
             if split != "test" and isinstance(part, Stored) and (found := digest_images(part.with_images())):
                 images[key] = found
-    for name, domain in config.trained_domains.items():
-        rows[name, "train"], held_out = divide(rows[name, "train"], divisions[name])
+    for name, domain in ((name, domain) for name, domain in config.domains.items() if domain.train):
+        training, held_out = divide(rows.pop((name, "train")), divisions[name])
         rows |= {(name, "eval"): held_out} if domain.holdout else {}
+        rows |= {(name, "train"): training} if domain.is_trained else {}
+    for name, domain in config.new_domains.items():
         epoch = len(rows[name, "train"]) + len(divisions[name].left_out)  # Those count, as overlong rows do.
         prompts = domain.samples_per_update // config.objective.needs.group_size
         updates = max(updates, math.ceil(epochs * epoch / prompts))

@@ -29,6 +29,7 @@ MAY_CHANGE = (
     "log_level",
     "placement",
     "check_memory",
+    "forget",  # The domains that it leaves are compared.
     "buffer.*",
     "timeouts.*",
     "tracking.*",

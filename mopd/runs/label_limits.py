@@ -24,7 +24,8 @@ def fit_limits(config: ResolvedConfig, rows: Rows, has_begun: bool) -> tuple[dic
             tokenizer = Tokenizer(student, config.sampling)
     for name in names:
         splits = (s for domain, s in rows if domain == name and (s != "train" or config.generates or config.is_auto))
-        longest = max((longest_label(tokenizer, rows[name, s], not config.generates) for s in splits), default=0)
+        has_replies = not config.generates or name in config.replied_domains
+        longest = max((longest_label(tokenizer, rows[name, s], has_replies) for s in splits), default=0)
         if config.is_open(key := f"domains.{name}.max_tokens"):
             labels[name] = longest
             if config.max_tokens(name) <= longest and config.max_tokens(name) < tokenizer.context:
@@ -38,7 +39,7 @@ def fit_limits(config: ResolvedConfig, rows: Rows, has_begun: bool) -> tuple[dic
 def _needs_labels(config: ResolvedConfig, name: str) -> bool:
     """Finding the longest label takes a pass over the rows, so it is done only to choose or to check a limit."""
     task = config.domains[name].task or ""
-    is_graded = task in TEXT_LABELS or bool(split_task(task))
+    is_graded = task in TEXT_LABELS or bool(split_task(task)) or name in config.replied_domains
     return task == "exact" or (is_graded and config.is_open(f"domains.{name}.max_tokens"))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from mopd.base.errors import InputError
 from mopd.base.locations import is_url
 from mopd.base.order import PromptOrder
-from mopd.base.run_folder import RunFolder, is_checkpoint, read_if_whole
+from mopd.base.run_folder import is_checkpoint, read_if_whole, run_of
 from mopd.config import DomainConfig, RunConfig
 from mopd.config.division import Division
 from mopd.data import rows_by_domain
@@ -43,8 +43,7 @@ class Lineage:
         return self._known[model]
 
     def _parts(self, model: Path) -> Iterator[Marks]:
-        is_export = model.name in ("model", "adapter")
-        folder = RunFolder(model.parent.parent if is_checkpoint(model) else model.parent if is_export else model)
+        folder = run_of(model)
         if not folder.manifest.is_file() or "config" not in (manifest := read_if_whole(folder.manifest)):
             return
         run, summary = RunConfig.model_validate(manifest["config"]), folder.read_summary()

@@ -16,6 +16,7 @@ from mopd.config import DatasetConfig, DomainConfig, RunConfig
 from mopd.config.choices import Choices
 from mopd.config.config_file import build_config
 from mopd.config.engines import drop_unnamed_key
+from mopd.config.moved import relocate
 from mopd.config.plan import Plan
 from mopd.config.resolved import resolve
 from mopd.data import hub_sets, image_digests
@@ -23,7 +24,7 @@ from mopd.data.files import digest
 from mopd.runs.code import code_changes, describe_user_code, without_folder
 from mopd.runs.decisions import kept_choices, read_pins
 from mopd.runs.provenance import describe_local_models, describe_models, describe_software
-from mopd.runs.relocation import relocate
+from mopd.runs.relocation import is_recorded
 
 # The entries that a resumed run keeps.
 KEPT = (
@@ -92,7 +93,8 @@ def write_manifest(config: RunConfig, hardware: dict[str, Any] | None = None, up
     datasets = describe_datasets(config.domains, before.get("datasets", {})) if hardware else before.get("datasets", {})
     config = resolve(config, Plan(models, datasets, updates=updates), config.choices)
     run = {"config": public_settings(config), "data": data_digests(config.domains, "train", "eval", "test")}
-    sources = {"models": models, "datasets": datasets}
+    folder.root.mkdir(parents=True, exist_ok=True)
+    sources = {"models": models, "datasets": datasets, "inode": folder.root.stat().st_ino}
     write_document(folder.manifest, {**run, **sources, **setting, "earlier": earlier, **kept})
 
 
@@ -139,8 +141,8 @@ def read_run(root: Path, overrides: Sequence[str] = ()) -> tuple[dict[str, Any],
     manifest = read_document(path)
     if not all(isinstance(manifest.get(key), dict) for key in ("config", "data")):
         raise InputError(f"{root} is not a run's folder: its {path.name} has no `config` and `data`")
-    relocate(tree := _stored_settings(manifest), manifest, root.resolve())
-    return manifest, build_config({**tree, "output": str(root.resolve())}, overrides, str(path), root.resolve())
+    relocate(tree := _stored_settings(manifest), manifest, root := root.resolve(), is_recorded)
+    return manifest, build_config({**tree, "output": str(root)}, overrides, str(path), root, is_stored=True)
 
 
 def stored_config(manifest: Mapping[str, Any]) -> RunConfig:

@@ -9,6 +9,7 @@ import pytest
 import yaml
 from kube import CHART, GPU, ROOT, component, of_kind, render
 
+from mopd.base.run_folder import write_document
 from mopd.config import ObjectiveConfig
 from mopd.config.campaign_file import load_campaign
 from mopd.config.config_file import build_config, load_config
@@ -18,6 +19,7 @@ from mopd.launch.cluster.site import load_site
 from mopd.launch.local.layout import lay_out
 from mopd.prepare.topology import Topology
 from mopd.rpc.process import argument_parser
+from mopd.runs.manifest import public_settings
 
 ON_GPUS = {"gpu": {"enabled": True}, "workers": {"nodeSelector": {"pool": "gpu"}}}
 FILES = {file: yaml.safe_load(file.read_text()) for file in sorted((ROOT / "recipes").rglob("*.yaml"))}
@@ -86,6 +88,14 @@ def test_a_values_file_of_the_chart(file, tmp_path):
     is_addition = extended.name.startswith("values-")
     documents = render(yaml.safe_load(file.read_text()), extended) if is_addition else render(ON_GPUS, file)
     assert in_pods(documents) == on_one_machine(config_in(documents, tmp_path), tmp_path)
+
+
+def test_the_earlier_student_has_a_pod_if_the_config_lists_it(tmp_path):
+    old = build_config(run_of({"a": {}}, {"a": {}}), ["output=" + str(tmp_path / "old")], "the test", tmp_path)
+    write_document(old.output / "manifest.json", {"config": public_settings(old), "data": {}})
+    earlier = {"model": str(old.output)}
+    config, _ = compare(run_of({"b": {}, "earlier": earlier}, {"b": {}}, {"student": earlier}), tmp_path)
+    assert config.teaching.routes == {"b": "b", "a": "earlier"}
 
 
 def merged(first, second):

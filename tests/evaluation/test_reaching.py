@@ -60,6 +60,9 @@ def test_only_scores_that_can_tell_end_a_run(tmp_path, change, trained, stops):
         write_rows(folder.samples / f"{name}.jsonl", lines)
     figures = {"version": 10, "prompts": 100, "baseline": 0, "teacher": 1, "recovery": 1}
     assert bool(reached(folder, {"a": figures | change}, trained)) == stops
+    for final, holds in ((0.69, True), (0.68, False)):
+        old = figures | {"kept": True, "baseline": 0.7, "final": final, "recovery": None}
+        assert bool(reached(folder, {"a": figures | change, "old": old}, [*trained, "old"])) == (stops and holds)
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,15 @@ import pytest
 
 from launching import read_json, read_lines, write_config
 from mopd.base.errors import InputError
+from mopd.prepare.checks.check import check
 from mopd.text.tokenizer import Tokenizer
 from mopd.v1.buffer_pb2 import Lease
 from mopd_rollout.phases import Phases
 from mopd_rollout.sampler import DropError
 from rig import rig, training_rows
-from support import EOS, WORDS, fixed_logits, make_config, reference_logprobs, write_model
+from support import EOS, WORDS, fixed_logits, make_config, reference_logprobs, write_model, write_rows
+
+REPLIES = ["training.teacher_warmup=1", "training.warmup_answers=data"]
 
 
 async def warmed_up(config, work):
@@ -70,6 +73,42 @@ def test_the_answer_is_one_that_the_student_could_give(tmp_path, models, teacher
         assert (sample.response.tolist(), sample.truncated) == (outcome, False)
     except DropError as drop:
         assert drop.reason == outcome
+
+
+def test_the_teacher_scores_the_replies_that_the_rows_have(tmp_path, models):
+    turns = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "1234", strict=True)]
+    rows = [{"prompt": "1 2", "completion": "5 6"}, {"messages": turns}, {"prompt": "3", "completion": "8 " * 9}]
+    settings = ["domains.a.task=null", f"domains.a.train={write_rows(tmp_path / 'own.jsonl', rows)}"]
+    config = make_config(tmp_path, models, *REPLIES, *settings)
+
+    async def work(system):
+        return [(await system.sampler.sample(Lease(update=1, domain="a", row=row)))[0] for row in range(3)]
+
+    samples = asyncio.run(warmed_up(config, work))
+    assert [(" ".join(WORDS[i] for i in s.response), s.truncated) for s in samples] == [
+        *[("5 6 <eos>", False), ("4 <eos>", False)],
+        (" ".join("8" * 8), True),
+    ]
+    for sample in samples:
+        teacher = reference_logprobs(models["left"], sample.prompt.ids, sample.response)
+        np.testing.assert_allclose(sample.teacher_candidate_logprobs, -np.sort(-teacher)[:, :16], atol=1e-4)
+    assert "line 3: the warm-up cuts its reply of 10 tokens at 8" in "".join(check(config, machine=False).warnings)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("domains.a.train=HERE/bare.jsonl", r"bare\.jsonl, line 2: the row has no reply"),
+        ("domains.a.train=HERE/two.jsonl", "does not end in a single reply"),
+        ("training.teacher_warmup=0", "the run has no warm-up"),
+    ],
+)
+def test_replies_that_cannot_be_trained_on_are_refused(tmp_path, models, setting, message):
+    write_rows(tmp_path / "bare.jsonl", [{"prompt": "1", "completion": "7"}, {"prompt": "2"}])
+    write_rows(tmp_path / "two.jsonl", [{"prompt": "1", "completion": [{"role": "assistant", "content": "7"}] * 2}])
+    config = make_config(tmp_path, models, *REPLIES, "domains.a.task=null", setting.replace("HERE", str(tmp_path)))
+    with pytest.raises(InputError, match=message):
+        check(config, machine=False)
 
 
 def test_it_needs_a_teacher(tmp_path, models):

@@ -84,6 +84,8 @@ What the run calls, as JSON: `rollout` (true or false), `teachers` and the `refe
 {{- end -}}
 
 {{- $teachers := ternary (keys $listed) (values $routes) (empty $type) -}}
+{{- /* It teaches the domains that are kept from the student's earlier run, which only the pods can read. */ -}}
+{{- if and $type.teacher (hasKey $listed "earlier") }}{{ $teachers = append $teachers "earlier" }}{{ end -}}
 {{- $references := list -}}
 {{- range ternary list $teachers (not (empty $penalty)) -}}
   {{- with include "mopd.reference" (list $ $listed .) }}{{ $references = append $references . }}{{ end -}}

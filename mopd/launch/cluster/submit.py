@@ -24,6 +24,11 @@ def submit(
     config_path: Path, overrides: Sequence[str], site: Site, site_path: Path | None, name: str | None, act: bool
 ) -> None:
     config = load_config(config_path, overrides)
+    if any(domain.kept for domain in config.domains.values()):
+        from mopd.runs.kept_domains import check_kept  # It brings Arrow.
+
+        for warning in check_kept(config):
+            terminal.warn(warning)
     with blaming("--name" if name else f"{config_path}: output, whose last part is the default for --name"):
         name = check_name(name or config.output.name)
     with blaming(f"{config_path} on {site_path}" if site_path else str(config_path)):

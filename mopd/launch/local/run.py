@@ -18,6 +18,7 @@ from mopd.prepare.finished import mend_export
 from mopd.reports import display
 from mopd.runs.decisions import kept_choices
 from mopd.runs.dividing import count_updates
+from mopd.runs.kept_domains import describe_kept
 from mopd.runs.manifest import read_run
 from mopd.runs.mirror import Mirror
 from mopd.v1.trainer_pb2 import GetStatusResponse
@@ -54,6 +55,8 @@ def _run(config: RunConfig, title: str, nursery: Nursery, reporter: Reporter) ->
         reporter.note(f"{title}: the run in {folder.root} never reached a checkpoint, so it starts from update 0.")
     elif config.is_auto and config.teaching.distils:
         reporter.note(f"{title}: measuring the student against its teachers, to choose its settings.")
+    for note in describe_kept(config):
+        reporter.note(f"{title}: {note}")
     placed = {"placement": placement} if config.placement == "auto" and placement != "apart" else {}
     if placed:
         reporter.note(f"{title}: to fit the GPUs, the placement is {placement}; `mopd check` prints the plan.")

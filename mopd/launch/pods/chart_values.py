@@ -12,6 +12,7 @@ from mopd.base.locations import split_task
 from mopd.base.secrecy import literal_secrets
 from mopd.config import RunConfig
 from mopd.config.config_file import Tree, build_config, is_code, join_values, path_keys
+from mopd.config.models import EARLIER
 
 
 def is_values(tree: Any) -> bool:
@@ -59,6 +60,20 @@ def refuse_missing_files(config: RunConfig, folder: Path, mounts: Sequence[Path]
             escaped = name.replace(".", r"\.")
             send = f"add --set-file 'files.{escaped}={name}', " * (code is not None and "/" not in name)
             raise InputError(f"{key}: pods have no {name}; {send}give its path on a volume, or use `mopd submit`")
+
+
+def refuse_missing_pods(config: RunConfig) -> None:
+    """Takes the config with the chart's addresses. Helm cannot read the run whose domains it keeps."""
+    if not (kept := ", ".join(name for name, domain in config.domains.items() if domain.kept)):
+        return
+    fault, is_apart = (
+        f"student.model: the run keeps {kept}, for which the chart has started no",
+        config.placement != "turns",
+    )
+    if is_apart and (teacher := config.teaching.active.get(EARLIER)) and not teacher.address:
+        raise InputError(f"{fault} teacher; set config.teachers.{EARLIER}.model={config.student.model}, or `forget`")
+    if config.needs_rollout and not config.buffer.address:
+        raise InputError(f"{fault} rollout; set the value needs.rollout=true, or `forget`")
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from mopd.config.plan import Plan
 from mopd.config.resolved import resolve
 from mopd.launch.pods import witness
 from mopd.launch.pods.blame import blame
+from mopd.launch.pods.chart_values import refuse_missing_pods
 from mopd.launch.pods.gang import Gang
 from mopd.launch.torchrun import SHUTDOWN_VARIABLE
 from mopd.rpc.process import CAUSE_VARIABLE, LAST_WORDS, argument_parser, leave_word, run_service
@@ -40,6 +41,7 @@ MESSAGE_BYTES = 3000  # Kubernetes cuts a termination message at 4 KiB, or less 
 
 class Pod:
     def __init__(self, config: RunConfig, nodes: int, subdomain: str, arguments: list[str], ports: Ports) -> None:
+        refuse_missing_pods(config)
         self._config, self._nodes, self._arguments = config, nodes, arguments
         self._folder = RunFolder(config.output)
         self._index = int(os.environ["JOB_COMPLETION_INDEX"])

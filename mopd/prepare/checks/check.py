@@ -32,6 +32,7 @@ from mopd.prepare.checks.output import check_output, check_resuming
 from mopd.prepare.checks.own_loss import check_own_loss
 from mopd.prepare.checks.placement import Hardware, describe_buffer, plan_memory
 from mopd.prepare.checks.quantized import check_quantized
+from mopd.prepare.checks.replies import check_replies
 from mopd.prepare.checks.servers import BRIEF_SECONDS, check_server, describe_teacher, probe_teacher, refuse_writers
 from mopd.prepare.checks.teacher_prompts import TeacherPrompts
 from mopd.prepare.checks.teachers import check_teacher, check_turns, opens_weights
@@ -42,6 +43,7 @@ from mopd.prepare.strategy.choosing import choose_unmeasured
 from mopd.prepare.strategy.rule import open_keys
 from mopd.prepare.topology import Topology
 from mopd.runs.identity import decide
+from mopd.runs.kept_domains import check_kept, describe_kept, naming_forget
 from mopd.runs.mirror import Mirror
 from mopd.runs.plan import plan_run
 from mopd.runs.provenance import sources
@@ -76,12 +78,15 @@ def check(
     if not given.trained_domains:
         raise InputError("domains: none has `train` rows; add them, or only score a model with `mopd eval`")
     refuse_writers(given.teaching.active)
-    plan, epochs = plan_run(given), given.training.epochs
-    config, folder = plan.config, RunFolder(given.output)
-    frames = Frames(config.student, config.teaching, config.sampling)
-    surveys, warnings = survey_data(plan.rows, config.phase, config.episode_rules, frames)
+    folder, epochs = RunFolder(given.output), given.training.epochs
+    of_kept = [] if folder.has_begun() else check_kept(given)
+    with naming_forget(given.domains):
+        config = (plan := plan_run(given)).config
+        frames = Frames(config.student, config.teaching, config.sampling)
+        surveys, warnings = survey_data(plan.rows, config.phase, config.episode_rules, frames)
     release_memory()
-    findings = Findings(warnings=[*(fix.describe() for fix in plan.fixes), *plan.warnings, *warnings])
+    findings = Findings(warnings=[*(fix.describe() for fix in plan.fixes), *of_kept, *plan.warnings, *warnings])
+    findings.notes += describe_kept(config)
     if epochs:
         findings.notes.append(f"training.epochs: {epochs:g} is {config.training.updates:,} updates")
     check_output(folder, config.models)
@@ -143,6 +148,7 @@ def check(
     for use in (survey.use for survey in surveys):
         if config.generates or (not use.is_trained and config.needs_rollout):
             toolbox(use.rules, use.name, student)
+    findings.warnings += check_replies(config, surveys, student)
     if config.student.merge:
         check_choice(config.student.merge, config.domains, config.phase)
         _check_merge(Merge(config.student, config.merged_teachers, config.sampling, config.output), only_plans)

@@ -29,7 +29,7 @@ def show_rows(given: RunConfig, count: int) -> Iterator[Text]:
     tokenizer = Tokenizer(config.student, config.sampling)
     yield Text(f"\nThe model reads each row as follows. What is between {OPEN} and {CLOSE} is trained.")
     for name, domain in config.domains.items():
-        split = next(split for split in ("train", "eval", "test") if domain.has(split))
+        split = next(split for split in (*["train"] * domain.is_trained, "eval", "test", "train") if domain.has(split))
         use, teacher = Use(name, split, config.phase, config.episode_rules), None
         if use.teacher:
             settings = config.teachers[use.teacher]

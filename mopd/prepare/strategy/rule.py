@@ -78,7 +78,7 @@ def choose_limits(
     choices = []
     for name, domain in config.domains.items():
         label, answer = labels.get(name, 0), teachers.get(name, 0)
-        limit, is_imitated = limit_for(max(label, answer)), answer or (domain.train and not config.generates)
+        limit, is_imitated = limit_for(max(label, answer)), answer or (domain.is_trained and not config.generates)
         may_fall = continues_text and domain.task == "exact" and label and is_imitated
         limit = min(limit, limits.CANDIDATE_SCORES // max(*TOP_KS, config.phase.candidates))
         if (answer and limit > config.max_tokens(name)) or (may_fall and limit < config.max_tokens(name)):
@@ -124,6 +124,8 @@ def choose_start(config: ResolvedConfig, weights: Weights, has_held_out: bool) -
     names = weights.descended
     if config.student.lora:
         return [Choice({}, f"{UNMERGED} its adapter would otherwise need a merged base.")]
+    if any(domain.kept for domain in config.trained_domains.values()):
+        return [Choice({}, f"{UNMERGED} a merge would move it away from the skills that it keeps.")]
     if not names:
         return [Choice({}, f"{UNMERGED} no teacher's weights appear to have been trained from it.")]
     if len(config.teaching.routed) == 1:
@@ -144,8 +146,9 @@ def choose_training(
     is_far = not answers or any(found.is_far for found in answers.values())
     distance = _describe_distance(answers, is_far)
     choices = []
-    if is_far and (warmup := int(WARMUP_SHARE * config.training.updates)):
-        reason = f"{distance} It first learns from the teachers' own answers."
+    if (is_far or config.replied_domains) and (warmup := int(WARMUP_SHARE * config.training.updates)):
+        whose = "rows' own replies" if config.replied_domains else "teachers' own answers"
+        reason = f"{distance} It first learns from the {whose}."
         choices.append(Choice({"training.teacher_warmup": warmup}, reason))
     may_rank = config.chooses_objective or config.phase.uses_teacher_top_k
     limited = [name for name, count in offered.items() if not may_rank or count < config.warmup_phase.candidates]
@@ -172,7 +175,8 @@ def choose_training(
     if answers and (is_far or (not limited and (config.chooses_objective or config.phase.candidates))):
         most = min(filter(None, offered.values()), default=limits.CANDIDATES)
         choices.append(_choose_top_k(config, answers, by_teacher, most))
-    moved = max(weights.moved.values()) if set(weights.descended) == config.teaching.routed.keys() else None
+    teaching = {teacher for name, teacher in config.teaching.routes.items() if not config.domains[name].kept}
+    moved = max(weights.moved.values()) if weights.descended and set(weights.descended) == teaching else None
     start = rates.Start(is_far, bool(config.student.merge), moved)
     is_forward = by_teacher and not limited
     rate, reason = rates.distilling(weights.size, is_forward, start, config.training.updates, bool(config.student.lora))

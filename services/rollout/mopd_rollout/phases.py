@@ -66,7 +66,8 @@ class Phases:
         if self._warmup_updates:  # A teacher scores what it has just written, so those samples are not gathered.
             phase = config.warmup_phase
             templates = {name: scorers.template(phase.teaching, name) for name in phase.teaching.routed}
-            self._warmup = WarmupSampler(phase, *shared, await scorers.connect(phase, lag), templates)
+            connected = await scorers.connect(phase, lag)
+            self._warmup = WarmupSampler(phase, *shared, connected, templates, config.replied_domains)
 
     async def sample(self, lease: Lease) -> Group:
         return await (self._warmup if lease.update <= self._warmup_updates else self._on_policy).sample(lease)

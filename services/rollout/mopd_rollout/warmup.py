@@ -1,6 +1,6 @@
-"""The samples of `training.teacher_warmup`. Each domain's teacher answers in the student's place."""
+"""The samples of `training.teacher_warmup`. Each domain's teacher, or its data, answers in the student's place."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,12 +11,14 @@ from mopd.engines import Generation, Request
 from mopd.engines.stream import Stream
 from mopd.episodes.opening import Opening
 from mopd.episodes.play import Player
+from mopd.episodes.replies import last_reply
 from mopd.rpc.clients.teacher import TeacherClient
 from mopd.samples.prompt import Prompt
 from mopd.samples.sample import Group, Sample
 from mopd.samples.wire import answered_sample, as_question
 from mopd.scorers.own_template import TeacherTemplate
 from mopd.scorers.own_vocabulary import Translator
+from mopd.text.tokenizer import Tokenizer
 from mopd.v1.buffer_pb2 import Lease
 from mopd.v1.generation_pb2 import Questions
 from mopd_rollout.sampler import DropError, Sampler
@@ -27,6 +29,7 @@ class WarmupSampler(Sampler):
     """Episodes are played and scored just as the student's own are."""
 
     templates: Mapping[str, TeacherTemplate]  # by teacher
+    replied: Collection[str]  # the domains whose rows give the answers
 
     @cached_property
     def _translators(self) -> dict[str, Translator]:
@@ -43,6 +46,9 @@ class WarmupSampler(Sampler):
         player, name = super()._player(lease, opening), self.phase.teaching.routes[lease.domain]
         # No version of the student wrote these tokens, so they are never stale.
         history, version = opening.scorers_prompt, lease.update - 1
+        if lease.domain in self.replied:
+            tokens = last_reply(self.tokenizer, self.rows[lease.domain][lease.row], opening.prompt.ids)
+            return replace(player, engine=Recital(tokens.tolist(), self.tokenizer, version))
         if translator := self._translators.get(name):
             return replace(player, engine=TranslatedStandIn(translator, history, version))
         return replace(player, engine=StandIn(self.templates[name], len(opening.prompt), history, version))
@@ -101,12 +107,24 @@ class TranslatedStandIn:
             raise DropError(
                 "teacher_token_unknown", f"teacher {client.name} wrote a text that the student cannot write"
             )
-        stream, nothing = Stream(request, tokenizer, tokenizer.context), np.zeros(0)
-        for token in tokens:
+        self.reply = (generation := await Recital(tokens, tokenizer, self.version).generate(request)).tokens
+        return generation
+
+
+@dataclass
+class Recital:
+    """Gives tokens that are already written as a reply, and ends it where the student's would end."""
+
+    tokens: Sequence[int]
+    tokenizer: Tokenizer
+    version: int
+
+    async def generate(self, request: Request) -> Generation:
+        stream, nothing = Stream(request, self.tokenizer, self.tokenizer.context), np.zeros(0)
+        for token in self.tokens:
             if not stream.done:
                 stream.append(token, 0.0, nothing, nothing, self.version)
-        self.reply = (generation := stream.result()).tokens
-        return generation
+        return stream.result()
 
 
 async def _ask(client: TeacherClient, history: Prompt, request: Request, update: int) -> Sample:
