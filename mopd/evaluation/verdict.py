@@ -110,6 +110,26 @@ def by_row(path: Path, key: str) -> dict[str, dict[tuple[int, str], float]]:
     return found
 
 
+def _describe_kept(scores: Scores) -> list[str]:
+    """A mean would hide what the old skills have paid for the new ones."""
+
+    def change(figures: Mapping[str, Any]) -> str:
+        if None not in (pair := (figures["baseline"], figures["final"])):
+            return (
+                "went from {:.1%} to {:.1%}".format(*pair)
+                if 0 <= min(pair) <= max(pair) <= 1
+                else "went from {:.3f} to {:.3f}".format(*pair)
+            )
+        if None not in (pair := (figures.get("start_loss"), figures.get("loss"))):
+            return "went from a held-out loss of {:.3f} to {:.3f}".format(*pair)
+        if (kl := figures.get("reverse_kl")) is not None:
+            return f"is {kl:.3f} nats a token from the earlier student (held-out KL)"
+        return "has no task to score it by"
+
+    kept = [f"{name} {change(figures)}" for name, figures in scores.items() if figures.get("kept")]
+    return [f"Of the domains that it keeps, {', and '.join(kept)}."] * bool(kept)
+
+
 def _compare(
     figure: str, pairs: Mapping[str, list[tuple[float, float]]], scores: Scores, from_merge: bool
 ) -> dict[str, Any]:
@@ -139,6 +159,7 @@ def _compare(
         fallen := [domain for domain, found in by_domain.items() if found == "worse"]
     ):
         sentences.append(f"It lost ground on {', '.join(fallen)}.")
+    sentences += _describe_kept(scores)
     sentences += ["That is the change from the merge that the run started from."] * from_merge + caveats(scores)
     found = {"figure": figure, "before": before, "after": after, "interval": [low, high], "rows": rows}
     return {"outcome": outcome(low, high), **found, "text": " ".join(sentences)}

@@ -44,7 +44,7 @@ def score_table(summary: Mapping[str, Any]) -> Table:
     before = ["baseline", *["merged"] * any("merged" in scores for scores in domains.values())]
     rows = [
         [
-            name,
+            name + " (kept)" * scores.get("kept", False),
             str(scores["prompts"]),
             *(percent(scores.get(key)) for key in (*before, "final")),
             interval(scores.get("intervals", {}).get("final")),

@@ -97,6 +97,7 @@ class Evaluator:
             scoring.cancel()
         seen = {f"seen_by_{who}": count for who, count in part.seen.items()}
         figures = found.figures() | found.statistics() | seen | {"overlong": part.overlong}
+        figures |= {"kept": True} if part.is_kept else {}
         lines = list(found.examples(name))
         if replies := {s.id: (loss, s.active_tokens) for s, loss in losses.items() if s.domain == name}:
             sums["loss"] = [replies.get(row.where, (0, 0)) for row in found.rows]

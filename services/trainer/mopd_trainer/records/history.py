@@ -61,9 +61,12 @@ class History:
             start, base = {} if first["version"] else first["domains"][name], self.base.get(name)
             models = {"baseline": base or start, "final": figures, "teacher": self.teachers.get(name, {})}
             three = {model: found.get("score") for model, found in models.items()}
-            scores[name] = {**three, "recovery": recovery(**three), "version": last["version"]}
+            recovered = None if figures.get("kept") else recovery(**three)  # Then its teacher is its baseline.
+            scores[name] = {**three, "recovery": recovered, "version": last["version"]}
             scores[name] |= {key: figures[key] for key in ("prompts", "truncated", "failed", "metrics")}
-            scores[name] |= {key: figures[key] for key in ("samples", "overlong", *HELD_OUT, *SEEN) if key in figures}
+            scores[name] |= {
+                key: figures[key] for key in ("samples", "overlong", "kept", *HELD_OUT, *SEEN) if key in figures
+            }
             scores[name] |= {f"start_{key}": start[key] for key in HELD_OUT if key in start}
             scores[name] |= {
                 "baseline_metrics": models["baseline"].get("metrics", {}),
