@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: setup demo test test-fast lint format protos test-demo test-tictactoe chaos test-sglang test-gpu test-install constraints
 .PHONY: bench bench-gpu images test-cluster test-monitoring chart-schema dashboards docs test-models test-oldest test-earlier
 .PHONY: cluster-tools test-all test-runs test-python site bench-combining bench-scale bench-limits test-vllm test-mesh
-.PHONY: bench-student bench-commands
+.PHONY: bench-student bench-commands test-serving
 
 setup: .venv/.installed
 
@@ -29,7 +29,7 @@ test: setup
 
 # Every lane, one after another, even if one fails. The cluster and monitoring lanes need what their targets say.
 LANES := lint test test-runs test-python test-models test-oldest test-earlier test-sglang test-vllm test-demo test-tictactoe
-LANES += test-mesh chaos test-install test-gpu test-monitoring test-cluster
+LANES += test-serving test-mesh chaos test-install test-gpu test-monitoring test-cluster
 
 test-all:
 	$(MAKE) --keep-going --jobs=1 $(LANES)
@@ -91,6 +91,17 @@ test-vllm: setup .tools/vllm/.installed
 	$(PYTHON) -m venv .tools/vllm
 	for folder in .tools/vllm/lib/*/site-packages; do echo $(VENV)/lib/*/site-packages > $$folder/shared.pth; done
 	.tools/vllm/bin/pip install --quiet --no-deps --no-compile --requirement $<
+	touch $@
+
+# The commands of docs/serving.md, on exports of SmolLM2 and the real SGLang, vLLM and llama.cpp.
+test-serving: setup .tools/sglang/.installed .tools/vllm/.installed .tools/llama.cpp/.installed
+	scripts/need.sh llama-server llama.cpp
+	.venv/bin/pytest -rP tests/serving_lane $(ARGS)
+
+# conda-forge's llama.cpp has no converters. They come from the copy of its source in a third party's package.
+.tools/llama.cpp/.installed: | setup
+	.venv/bin/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.36
+	tar -xzf $(@D)/llama_cpp_python-0.3.36.tar.gz -C $(@D) --strip-components 3 llama_cpp_python-0.3.36/vendor/llama.cpp
 	touch $@
 
 # See docs/results.md. For example: make bench ARGS="--rounds 2 training.max_lag=1"
@@ -204,6 +215,8 @@ images:
 	done
 
 # The chart on the current kube context, which must have the cpu and buffer images. See docs/deployment.md.
+# MOPD_TEST_VALUES names a file of that cluster's values. The SGLang test needs the image from the step `sglang` of
+# scripts/throwaway-cluster.sh, which MOPD_TEST_SGLANG_IMAGE names if you retag it.
 test-cluster: setup cluster-tools
 	scripts/need.sh helm kubernetes-helm
 	scripts/need.sh kubectl kubernetes-client

@@ -28,13 +28,13 @@ nav:
       - Objectives: objectives.md
       - Coming from TRL, verl or Slime: migrating.md
   - Run it:
-      - Commands and outputs: running.md
-      - Python API: python.md
+      - Commands, outputs and Python: running.md
       - GPUs: gpus.md
       - Kubernetes: deployment.md
       - Runbook: runbook.md
       - Resuming, failures and limits: reliability.md
       - Evaluation and sweeps: evaluation.md
+      - Serving and sharing: serving.md
   - Reference:
       - Configuration: configuration.md
       - Models: models.md

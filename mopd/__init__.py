@@ -1,4 +1,4 @@
-"""Multi-teacher on-policy distillation. docs/python.md describes the names that are exported here."""
+"""Multi-teacher on-policy distillation. docs/running.md describes the names that are exported here."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -1,5 +1,6 @@
-"""A local server that answers for one data set as the Hugging Face Hub does."""
+"""A local server that answers for one data set, and takes uploads of models, as the Hugging Face Hub does."""
 
+import base64
 import hashlib
 import json
 import re
@@ -36,7 +37,36 @@ class Handler(BaseHTTPRequestHandler):
         else:
             self.reply(404, {}, found | {"X-Error-Code": "EntryNotFound"})
 
-    do_HEAD = do_POST = do_GET
+    do_HEAD = do_GET
+
+    def do_POST(self):
+        if "/datasets/" in self.path:
+            return self.do_GET()
+        hub, data = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        body = [json.loads(line) for line in data.splitlines()]
+        if self.path == "/api/repos/create":
+            hub.models[name := f"{body[0]['organization']}/{body[0]['name']}"] = {"settings": body[0], "files": {}}
+            self.reply(200, {"url": f"{hub.url}/{name}"})
+        elif self.path == "/api/validate-yaml":
+            self.reply(200, {})
+        elif self.path.endswith("/preupload/main"):
+            modes = [(file["path"], "lfs" if file["size"] > 2**22 else "regular") for file in body[0]["files"]]
+            self.reply(200, {"files": [{"path": p, "uploadMode": mode, "shouldIgnore": False} for p, mode in modes]})
+        elif self.path.endswith("/lfs/objects/batch"):
+            upload = {"actions": {"upload": {"href": f"{hub.url}/large"}}}
+            self.reply(200, {"objects": [each | upload for each in body[0]["objects"]]})
+        elif name := re.fullmatch("/api/models/(.*)/commit/main", self.path):
+            for file in (line["value"] for line in body if line["key"] != "header"):
+                sent = hub.large[file["oid"]] if "oid" in file else base64.b64decode(file["content"])
+                hub.models[name[1]]["files"][file["path"]] = sent
+            self.reply(200, {"commitUrl": f"{hub.url}/{name[1]}/commit/0", "commitOid": "0"})
+        else:
+            self.reply(404, {})
+
+    def do_PUT(self):
+        data = self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.large[hashlib.sha256(data).hexdigest()] = data
+        self.reply(200, {})
 
     def reply(self, status, body, headers=None):
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -59,6 +89,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.commits, self.branches, self.url = {}, {}, f"http://127.0.0.1:{self.server_port}"
+        self.models, self.large = {}, {}
 
     def push(self, files, branch="main"):
         commit = self.branches[branch] = hashlib.sha1(repr(files).encode()).hexdigest()

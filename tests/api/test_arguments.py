@@ -54,7 +54,7 @@ print({"torch", "transformers", "cloudpickle"} & set(sys.modules))
 
 
 def test_the_docs_list_the_exported_names():
-    [row] = [line for line in (ROOT / "docs/python.md").read_text().splitlines() if line.startswith("| `mopd` |")]
+    [row] = [line for line in (ROOT / "docs/running.md").read_text().splitlines() if line.startswith("| `mopd` |")]
     assert sorted(row.split("`")[3::2]) == sorted(mopd.__all__)
 
 

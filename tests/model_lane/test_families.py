@@ -57,7 +57,7 @@ def test_self_teacher_sampler_equals_trainer_partition_and_ledger(tmp_path, mode
 
     model = system.engine.model
     found = [model.packs, model.packs or system.engine._decoder._caches]
-    assert re.search(rf"\| `{kind}` \|[^|]*\| " + r" \| ".join("yes" if on else "no" for on in found), TABLE), found
+    assert re.search(rf"`{kind}`[^|\n]*\| " + r" \| ".join("yes" if on else "no" for on in found), TABLE), found
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
