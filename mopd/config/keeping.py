@@ -56,9 +56,13 @@ class Earlier:
 def keep_domains(tree: Tree, origin: str) -> None:
     """Changes a tree, whose paths are absolute, in place. It is not validated yet."""
     given, teachers = tree.get("domains"), tree.get("teachers", {})
-    if tree.get("forget") == "all" or not (isinstance(given, dict) and isinstance(teachers, dict)):
+    if not (isinstance(given, dict) and isinstance(teachers, dict)):
         return
-    if not (earlier := Earlier.of(str(tree["student"]["model"]))):
+    forget = tree.get("forget")
+    for name in [name for name in given if forget == "all" or (isinstance(forget, list | tuple) and name in forget)]:
+        if isinstance(given[name], dict) and given[name].get("kept") is True:
+            del given[name]
+    if forget == "all" or not (earlier := Earlier.of(str(tree["student"]["model"]))):
         return
     own = {name: d for name, d in given.items() if name not in earlier.domains or not _only_adjusts(d)}
     config = _as_written(tree, own, origin)

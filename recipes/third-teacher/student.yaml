@@ -10,8 +10,8 @@ domains:
     test: ../../runs/third-teacher/data/reverse-test.jsonl
     task: exact
     share: 4
-  countdown: {share: 2}
-  graph_color: {samples_per_update: 16}
+  countdown: {kept: true, share: 2}
+  graph_color: {kept: true, samples_per_update: 16}
 sampling: {max_tokens: 10}
 objective: {type: topk_kl, direction: forward}
 training:

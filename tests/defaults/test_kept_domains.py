@@ -93,7 +93,7 @@ def test_the_same_rows_are_held_out_along_a_chain(configure, finish, models, hom
 
 def test_forget_drops_a_domain_for_good_and_refuses_a_misspelt_one(configure, finish, first):
     for forget in ("[old]", "all"):
-        config = configure("new", first, f"forget={forget}")
+        config = configure("new", first, f"forget={forget}", "domains.old={kept: true, share: 2}")
         assert (list(config.domains), list(config.teachers), check_kept(config)) == (["new"], ["expert"], [])
     assert list(configure("third", finish(config)).domains) == ["third", "new"]
     with pytest.raises(InputError, match=r"forget: the run in .* has no domain 010 \(it has: old\)"):
