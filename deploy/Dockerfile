@@ -8,10 +8,12 @@ WORKDIR /tmp
 
 # The lists alone, so that no other change to the project installs the libraries again.
 FROM python AS lists
-COPY pyproject.toml constraints.txt ./
+COPY pyproject.toml constraints.txt deploy/clients.lock ./
 RUN mkdir /lists && grep -v '^torch==' constraints.txt > /lists/pins.txt && grep '^torch==' constraints.txt > /lists/torch.txt \
  && python -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; extras = p["optional-dependencies"]; \
 print(*p["dependencies"], *extras["quantize"], *extras["tensorboard"], *extras["wandb"], sep="\n")' > /lists/all.txt
+# OpenEnv is installed without its dependencies, since its client needs neither gradio nor openai.
+RUN grep -v '^openenv==' clients.lock >> /lists/all.txt && grep '^openenv==' clients.lock > /lists/openenv.txt
 
 FROM python AS package
 COPY pyproject.toml README.md /source/
@@ -32,6 +34,7 @@ ARG PIP_FIND_LINKS
 # newer Python's syntax.
 RUN cd /opt/mopd/lists && pip install --no-compile --no-deps --index-url "$CPU_TORCH_INDEX" --requirement torch.txt \
  && pip install --no-compile --constraint pins.txt --requirement all.txt \
+ && pip install --no-compile --no-deps --requirement openenv.txt \
  && python -m compileall -q -j 0 -x '/torch/testing/_internal/' /opt/mopd/lib
 
 # PyPI's torch brings CUDA and NCCL with it, and the node supplies the driver.
@@ -39,7 +42,8 @@ FROM service-libraries AS cuda-torch
 # A broadcast needs the same NCCL as SGLang's, so this is the torch of the chart's images.sglang.
 ARG CUDA_TORCH_VERSION=2.15.0
 RUN cd /opt/mopd/lists && if [ -n "$CUDA_TORCH_VERSION" ]; then echo "torch==$CUDA_TORCH_VERSION" > torch.txt; fi \
- && pip install --constraint pins.txt --requirement torch.txt --requirement all.txt
+ && pip install --constraint pins.txt --requirement torch.txt --requirement all.txt \
+ && pip install --no-deps --requirement openenv.txt
 # Triton and torch.compile call a compiler at run time, and NCCL loads the RDMA libraries if there is such a device.
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ ibverbs-providers && rm -r /var/lib/apt/lists/*
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64

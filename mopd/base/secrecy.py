@@ -34,7 +34,7 @@ IN_ARGUMENTS = (
     r"""\\?["=: ,]+\\?"?([^"\\ ,:=}\]$][^"\\ ,}\]]{5,})"""
 )
 ARGUMENT_KEYS = ("flags", "command", "options")
-LOCATION_KEYS = ("train", "eval", "test", "mirror", "redis_url")
+LOCATION_KEYS = ("train", "eval", "test", "mirror", "redis_url", "mcp", "openenv")
 
 # What the configs of this process have shown to be secret: values, and the names of environment variables.
 known_values: set[str] = set()
@@ -108,6 +108,8 @@ def _texts(tree: Any, key: str = "") -> Iterator[tuple[str, str]]:
         for name, branch in tree.items():
             yield from _texts(branch, f"{key}.{name}".removeprefix("."))
     elif isinstance(tree, list | tuple):
+        if key.endswith(".mcp"):  # It is a command, and any of its words may be a URL.
+            yield from _texts(tree, f"{key}.command")
         for branch in tree:
             yield from _texts(branch, key)
     elif isinstance(tree, str):

@@ -16,7 +16,7 @@ SILENCE_SECONDS = 60
 
 def filesystem(url: str) -> tuple[Any, str]:
     """The URL's file system, and its path there. No listing is cached, since other processes write too."""
-    url = _with_variables(url)
+    url = with_variables(url)
     options: dict[str, Any] = {"use_listings_cache": False}
     if url.startswith(("http://", "https://")):
         import aiohttp
@@ -28,7 +28,7 @@ def filesystem(url: str) -> tuple[Any, str]:
     return found, path
 
 
-def _with_variables(url: str) -> str:
+def with_variables(url: str) -> str:
     """Fills in each `${NAME}` in the credentials and the query. No other part has any, so `shown` leaves none."""
 
     def value(found: re.Match[str]) -> str:

@@ -2,6 +2,7 @@
 
 import difflib
 import itertools
+import os
 import re
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from mopd.base.errors import InputError
 from mopd.base.locations import BUILT_IN, is_url, split_task
 from mopd.base.secrecy import learn, redact
 from mopd.config import RunConfig, Section
+from mopd.config.servers import KINDS
 
 Tree = dict[str, Any]
 # A dotted key, and where its value is: owner[key], in a section or a list.
@@ -137,7 +139,8 @@ def dump_config(config: RunConfig, base: Path) -> str:
 
 def path_keys(tree: Tree) -> list[Place]:
     """Finds every value that may be a path or a URL. Each file in a list gets its own entry."""
-    return _file_keys(tree) + _texts({"": tree}, "mirror") + _model_keys(tree)
+    files = [(name, owner, key) for name, owner, key in _command_words(tree) if owner[key].startswith("/")]
+    return _file_keys(tree) + files + _texts({"": tree}, "mirror") + _model_keys(tree)
 
 
 def anchor_model(name: str, base: Path) -> str:
@@ -263,6 +266,11 @@ def _anchor_paths(tree: Tree, base: Path) -> None:
     _change_files(tree, lambda path: str((base / Path(path).expanduser()).resolve()))
     for _, owner, key in _model_keys(tree):
         owner[key] = anchor_model(owner[key], base)
+    for _, owner, key in _command_words(tree):
+        word = owner[key]
+        # Links stay, since a virtual environment's python is one. Unlike Path's, these functions take any word.
+        if word.startswith(("./", "../")) or (re.search("[./]", word) and os.path.isfile(base / word)):  # noqa: PTH113
+            owner[key] = os.path.abspath(base / word)  # noqa: PTH100
 
 
 def _change_files(tree: Tree, change: Callable[[str], str]) -> None:
@@ -278,6 +286,16 @@ def _change_files(tree: Tree, change: Callable[[str], str]) -> None:
 def _file_keys(tree: Tree) -> list[Place]:
     own = _texts({"": tree}, "output") + _texts({"objective.": tree.get("objective")}, "loss")
     return own + _texts(_sections(tree, "domains"), "train", "eval", "test", "task", "tools")
+
+
+def _command_words(tree: Tree) -> list[Place]:
+    """The words of the commands that start MCP servers."""
+    places: list[Place] = []
+    for prefix, domain in _sections(tree, "domains").items():
+        tools = domain.get("tools") if isinstance(domain, dict) else None
+        for tool in tools if isinstance(tools, list) else ():
+            places += [place for place in _texts({f"{prefix}tools.": tool}, "mcp") if place[1] is not tool]
+    return places
 
 
 def _model_keys(tree: Tree) -> list[Place]:
@@ -307,7 +325,7 @@ def _texts(owners: dict[str, Any], *keys: str) -> list[Place]:
 
 
 def _explain(error: ErrorDetails) -> str:
-    location = [str(part) for part in error["loc"]]
+    location = [str(part) for place, part in enumerate(error["loc"]) if place < 3 or not _is_kind(error["loc"], part)]
     # pydantic puts a variant's type into the location, where users do not write it.
     after = next((i + 1 for i, key in enumerate(location[:-1]) if (i, key) in VARIANT_KEYS), None)
     variant = location.pop(after) if after else None
@@ -321,6 +339,11 @@ def _explain(error: ErrorDetails) -> str:
     elif error["type"] in ("model_type", "model_attributes_type", "dict_type"):
         message = "should be a section of `key: value` pairs"
     return f"{'.'.join(location)}: {message}" if location else message
+
+
+def _is_kind(location: tuple[int | str, ...], part: int | str) -> bool:
+    """Whether a part only says that a task or a tool is code or a server."""
+    return location[2] in ("task", "tools") and part in KINDS
 
 
 def _suggestion(key: str) -> str:

@@ -18,6 +18,7 @@ from pydantic import (
 
 from mopd.base.locations import split_task
 from mopd.config.base import Location, Section, Seed, Text
+from mopd.config.servers import Task, Tool
 
 # The names of columns that hold something other than text, such as `images`, `image_1` and `audio_path`.
 MEDIA_COLUMN = re.compile(r"(image|audio|video)s?(_(\d+|bytes|(url|path|file)s?))?", re.IGNORECASE)
@@ -93,16 +94,16 @@ def _count_or_fraction(size: float) -> float:
 
 
 def _listed(tools: Any) -> Any:
-    if isinstance(tools, str) or callable(tools):
-        raise ValueError("should be a list, such as [tools.py:search]")
+    if isinstance(tools, str | dict) or callable(tools):
+        raise ValueError("should be a list, such as [tools.py:search] or [{mcp: URL}]")
     return () if tools is None else tools
 
 
-def _name_functions(tools: tuple[str, ...]) -> tuple[str, ...]:
+def _name_functions(tools: tuple[Tool, ...]) -> tuple[Tool, ...]:
     names = set()
-    for tool in tools:
+    for tool in (tool for tool in tools if isinstance(tool, str)):
         if not (parts := split_task(tool)):
-            raise ValueError(f"{tool!r} does not name a function; write it as file.py:name or module:name")
+            raise ValueError(f"{tool!r} names no function; write it as file.py:name, module:name or {{mcp: URL}}")
         if parts[1] in names:
             raise ValueError(f"two tools are called {parts[1]}, and the model calls a tool by its name; rename one")
         names.add(parts[1])
@@ -169,17 +170,18 @@ class DomainConfig(Section):
     """Whether to download the images that rows name by URL."""
     filter: Filter = Field(default_factory=dict)
     """Selects this domain's rows from a [mixed file](data.md#mixed-files), by the values at dotted paths."""
-    task: str | None = None
+    task: Task | None = None
     """[The reward function](tasks.md) or [environment](environments.md): `exact`, `choice`, `math`, `countdown`,
-    `graph_color`, `tictactoe`, or your own as `file.py:name`."""
+    `graph_color`, `tictactoe`, your own as `file.py:name`, or a server."""
     try_task: bool = True
     """Whether the checks call the task with a trial response."""
     grade_training: bool = False
     """Whether to call your own reward function on training samples although the loss reads no rewards."""
-    tools: Annotated[tuple[str, ...], BeforeValidator(_listed), AfterValidator(_name_functions)] = ()
-    """The [functions that the model may call](environments.md#tools), each as `file.py:name` or `module:name`."""
+    tools: Annotated[tuple[Tool, ...], BeforeValidator(_listed), AfterValidator(_name_functions)] = ()
+    """The [functions that the model may call](environments.md#tools), each as `file.py:name` or `module:name`,
+    or a server."""
     max_result_characters: Annotated[int, Field(ge=16)] = 4000
-    """A longer result of a tool is cut, and ends in `[cut]`."""
+    """A longer result of a tool or a server is cut, and ends in `[cut]`."""
     teacher: str | None = None
     """The name of this domain's teacher. By default, it is the teacher with the domain's name, or else the only one."""
     hint: HintConfig | None = None

@@ -62,10 +62,10 @@ def routes_are_reported(rollout: RolloutConfig, phase: Phase) -> None:
 def domains_are_complete(domains: Mapping[str, DomainConfig], phase: Phase) -> None:
     needs, kind, teachers = phase.needs, phase.objective.type, phase.teaching.teachers
     for name, domain in domains.items():
-        if domain.task is not None and domain.task not in BUILT_IN_TASKS and not split_task(domain.task):
+        if isinstance(domain.task, str) and domain.task not in BUILT_IN_TASKS and not split_task(domain.task):
             raise ValueError(
                 f"domains.{name}.task: no task {domain.task!r}; choose from {', '.join(BUILT_IN_TASKS)}, "
-                "or name a reward function or an environment as file.py:name"
+                "or name a reward function or an environment as file.py:name, or a server as {openenv: URL}"
             )
         if domain.task_reward_weight is not None and needs.task_reward_weight is None:
             raise ValueError(

@@ -27,6 +27,7 @@ from mopd.config.models import (
 from mopd.config.objective_types import Objective
 from mopd.config.objectives import CandidateConfig, DistillationConfig, TopkKlConfig
 from mopd.config.phase import Phase
+from mopd.config.servers import Server
 from mopd.config.services import BufferConfig, GradingConfig, RolloutConfig, TimeoutsConfig, TrackingConfig
 from mopd.config.teaching import Contact, Teaching, reference_entries, route
 from mopd.config.training import EvaluationConfig, SamplingConfig, TrainingConfig
@@ -176,13 +177,17 @@ class RunConfig(Section):
         return {"student": self.student, **{f"teachers.{name}": t for name, t in self.used_teachers.items()}}
 
     @property
-    def named_code(self) -> dict[str, tuple[str, str]]:
-        """By key, the file or module and the name of each of the user's reward functions, tools and losses."""
-        named = {f"domains.{name}.task": domain.task or "" for name, domain in self.domains.items()}
+    def named_code(self) -> dict[str, tuple[str, str] | Server]:
+        """By key, each of the user's tasks, tools and losses: its file or module and its name, or else its server."""
+        named: dict[str, str | Server] = {
+            f"domains.{name}.task": domain.task or "" for name, domain in self.domains.items()
+        }
         for name, domain in self.domains.items():
-            named |= {f"domains.{name}.tools.{tool.rpartition(':')[2]}": tool for tool in domain.tools}
+            for place, tool in enumerate(domain.tools):
+                named[f"domains.{name}.tools.{tool.rpartition(':')[2] if isinstance(tool, str) else place}"] = tool
         named["objective.loss"] = self.objective.needs.user_loss or ""
-        return {key: parts for key, code in named.items() if (parts := split_task(code))}
+        found = {key: split_task(code) if isinstance(code, str) else code for key, code in named.items()}
+        return {key: code for key, code in found.items() if code}
 
     @property
     def _names_to_merge(self) -> list[str]:

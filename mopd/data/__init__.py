@@ -18,7 +18,7 @@ from mopd.data.row import Messages, Row
 from mopd.data.rows import Rows
 from mopd.data.selection import Selection
 from mopd.data.shaping import Shaper
-from mopd.tasks.tools import load_tools
+from mopd.servers.tools import load_tools
 
 __all__ = ["Messages", "Row"]
 

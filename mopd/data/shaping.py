@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from mopd.base.errors import InputError
-from mopd.base.locations import split_task
 from mopd.config import DomainConfig
 from mopd.config.domains import MEDIA_COLUMN, OTHER_NAMES, UNREAD
 from mopd.data.cells import is_blank, is_null
@@ -21,8 +20,9 @@ from mopd.data.layouts import alpaca_prompt, from_sharegpt
 from mopd.data.messages import IGNORED, NOT_IMAGES, OTHER_TOOLS, UNTEMPLATED, read_tools
 from mopd.data.row import Row, dig
 from mopd.data.templates import Template
+from mopd.environments import ENVIRONMENTS
+from mopd.servers.tools import offered
 from mopd.tasks import TASKS
-from mopd.tasks.tools import load_tool
 
 PROMPT_COLUMNS = ("prompt", "messages", "conversations", "instruction")
 REPLY_COLUMNS = ("completion", "output", "response", "label")
@@ -38,8 +38,8 @@ class Shaper:
         if (prompt := self._templates.get("prompt")) and "{{" not in str(domain.prompt_template):
             raise InputError("prompt_template gives every row the same prompt; write a field as {{ name }}")
         self._paths, self._system, self._untemplated = paths, domain.system_prompt, not domain.apply_chat_template
-        self._ignored, self._has_own_task = domain.ignore_columns, bool(split_task(domain.task or ""))
-        self._tools = [load_tool(location).schema for location in domain.tools]
+        self._ignored, self._has_own_task = domain.ignore_columns, domain.task not in (None, *TASKS, *ENVIRONMENTS)
+        self._tools = [tool.schema for tool in offered(domain.tools)]
         self._named = {**paths, **{key: key for key in self._templates}}
         # If the reply's template reads `label`, that column is an input, such as a class number, and not the answer.
         reply = self._templates.get("completion")

@@ -10,6 +10,7 @@ from mopd.base.errors import InputError
 from mopd.base.logs import log
 from mopd.config import BUILT_IN_TASKS
 from mopd.config.episode_rules import EpisodeRules
+from mopd.config.servers import task_name
 from mopd.data import Row
 from mopd.engines import Engine, Request
 from mopd.engines.base import check_request
@@ -34,9 +35,8 @@ class Answerer:
         # repeat.
         self._lane = "questions" if max_lag == 0 else ""
         # A task may be a path to code, so a caller can choose only among those of the config.
-        self._tasks = list(
-            dict.fromkeys([*BUILT_IN_TASKS, *(domain.task for domain in rules.domains.values() if domain.task)])
-        )
+        self._domains = {task_name(name, domain.task): name for name, domain in rules.domains.items() if domain.task}
+        self._tasks = list(dict.fromkeys([*BUILT_IN_TASKS, *self._domains]))
         self._toolboxes = dict[str, Toolbox]()
 
     def check(self, questions: Questions) -> None:
@@ -73,7 +73,10 @@ class Answerer:
             raise InputError(f"{where}: a task needs a row, not tokens")
         if prompt.images and not prompt.HasField("tokens"):
             raise InputError(f"{where}: `images` go with tokens; a row holds its own")
-        referee = Referee(questions.task or None, row, self._rules.reward_seconds, self._rules.grading)
+        if questions.task in self._domains:
+            referee = Referee.of(self._rules, self._domains[questions.task], row)
+        else:
+            referee = Referee(questions.task or None, row, self._rules.reward_seconds, self._rules.grading)
         tokenizer = self._player.tokenizer
         try:
             async with referee:

@@ -1,7 +1,7 @@
 """One episode of the user's environment, which lives in a host process. The functions here run in that process."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -24,7 +24,7 @@ class HostedEnvironment:
         self._held.enter_context(self._host.in_use())
 
     async def start(self, fields: dict[str, Any]) -> Any:
-        await self._host.do(Job.of_task(self._task, partial(_make, self._key, self._task, fields), self._seconds))
+        await self._make(fields)
         return await self._host.call(partial(_start, self._key), self._seconds)
 
     async def respond(self, reply: str) -> Turn:
@@ -32,15 +32,23 @@ class HostedEnvironment:
 
     async def close(self) -> None:
         with self._held:
-            await self._host.call(partial(_close, self._key), self._seconds)
+            await self._host.call(partial(close_instance, self._key), self._seconds)
+
+    async def _make(self, fields: dict[str, Any]) -> None:
+        make = partial(make_instance, self._key, partial(_of_task, self._task), fields)
+        await self._host.do(Job.of_task(self._task, make, self._seconds))
 
 
 def not_messages(said: Any) -> str:
     return f"said a value of type {type(said).__name__}, not text or a list of messages"
 
 
-def _make(key: str, task: str, fields: dict[str, Any]) -> None:
-    _instances[key] = user_code.load(task)(fields)
+def make_instance(key: str, kind: Callable[[dict[str, Any]], Any], fields: dict[str, Any]) -> None:
+    _instances[key] = kind(fields)
+
+
+def _of_task(task: str, fields: dict[str, Any]) -> Any:
+    return user_code.load(task)(fields)
 
 
 def _start(key: str) -> Any:
@@ -51,7 +59,7 @@ def _respond(key: str, reply: str) -> Any:
     return then(_instances[key].respond(reply), _turn)
 
 
-def _close(key: str) -> Any:
+def close_instance(key: str) -> Any:
     close = getattr(_instances.pop(key, None), "close", None)
     return then(close(), lambda _: None) if callable(close) else None
 

@@ -7,15 +7,17 @@ from typing import Any
 
 from mopd.base.errors import InputError
 from mopd.base.logs import log
-from mopd.config import GradingConfig
+from mopd.config import DomainConfig, GradingConfig
 from mopd.config.episode_rules import EpisodeRules
 from mopd.config.phase import Phase
+from mopd.config.servers import OpenEnvConfig, Task
 from mopd.data import Row
 from mopd.data.messages import Messages, as_fields, read_messages
 from mopd.data.row import as_messages
 from mopd.environments import ENVIRONMENTS, Turn
 from mopd.environments.base import Said
 from mopd.episodes.hosted import HostedEnvironment, not_messages
+from mopd.episodes.served import ServedEnvironment
 from mopd.tasks import TASKS, hosts, maths, workers
 from mopd.tasks.user_code import TaskError
 from mopd.tasks.worker_process import StuckError
@@ -36,19 +38,30 @@ class Referee:
     """Raises InputError for a row that the task cannot use, and TaskError if the user's code fails or hangs."""
 
     def __init__(
-        self, task: str | None, row: Row, seconds: float, grading: GradingConfig = DEFAULT_GRADING, judges: bool = True
+        self,
+        task: Task | None,
+        row: Row,
+        seconds: float,
+        grading: GradingConfig = DEFAULT_GRADING,
+        judges: bool = True,
+        characters: int = DomainConfig.model_fields["max_result_characters"].default,
     ) -> None:
         """Without `judges`, the user's own reward function is loaded and never called, and the episode has no task."""
-        self._judges = judges
+        self._judges, self._characters = judges, characters
         self.task, self.row, self._seconds, self._grading = task, row, seconds, grading
         self.environment: Any = None  # A task of one turn has none.
 
     @classmethod
     def of(cls, rules: EpisodeRules, domain: str, row: Row, judges: bool = True) -> "Referee":
-        return cls(rules.domains[domain].task, row, rules.reward_seconds, rules.grading, judges)
+        settings = rules.domains[domain]
+        return cls(settings.task, row, rules.reward_seconds, rules.grading, judges, settings.max_result_characters)
 
     async def start(self) -> Said:
         task, fields = self.task, self.row.fields
+        if isinstance(task, OpenEnvConfig):
+            self._refuse_images()
+            self.environment = ServedEnvironment(task, self._seconds, self._characters)
+            return self.row.with_tools(await self._wait(self.environment.open(self.row)))
         if task in ENVIRONMENTS:
             with self.row.blamed():
                 environment = self.environment = ENVIRONMENTS[task](fields)
@@ -59,15 +72,14 @@ class Referee:
         if not await self._do(Job.of_task(task, None, self._seconds)):  # It is a function.
             self.task = task if self._judges else None
             return self.row.prompt
-        if self.row.has_images:
-            raise InputError(f"{self.row.where}: {NO_IMAGES}")
+        self._refuse_images()
         self.environment = HostedEnvironment(task, self._seconds)
         return self.row.with_tools(self._said(await self._wait(self.environment.start(fields))))
 
     async def respond(self, reply: str) -> Turn:
         if self.task is None:
             return Turn()
-        if self.task in TASKS:
+        if isinstance(self.task, str) and self.task in TASKS:
             grade = self.row.grader(self.task)
             if self.task != "math":
                 return Turn(reward=grade(reply))
@@ -76,7 +88,7 @@ class Referee:
         if self.task in ENVIRONMENTS:
             turn: Turn = self.environment.respond(reply)
             return turn
-        if self.environment is None:
+        if isinstance(self.task, str) and self.environment is None:
             return Turn(**await self._do(Job.reward(self.task, reply, self.row.plain_fields, self._seconds)))
         turn = await self._wait(self.environment.respond(reply))
         return turn if turn.message is None else replace(turn, message=self._said(turn.message))
@@ -95,6 +107,10 @@ class Referee:
     def failure(self, cause: str) -> TaskError:
         kind = "environment" if self.environment else "reward function"
         return TaskError(f"{self.row.where}: the {'grader' if self.task in TASKS else kind} {self.task} {cause}")
+
+    def _refuse_images(self) -> None:
+        if self.row.has_images:
+            raise InputError(f"{self.row.where}: {NO_IMAGES}")
 
     async def _do(self, job: Job) -> Any:
         if self.task in TASKS or self._grading.own_functions == "process":

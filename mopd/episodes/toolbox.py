@@ -9,8 +9,8 @@ from mopd.base.errors import InputError
 from mopd.config.episode_rules import EpisodeRules
 from mopd.data.messages import Chat, Messages
 from mopd.engines.base import Generation
-from mopd.tasks import hosts, user_code
-from mopd.tasks.tools import load_tools, tool_job
+from mopd.servers.tools import load_tools
+from mopd.tasks import user_code
 from mopd.tasks.worker_process import NotLoadedError
 from mopd.text.tokenizer import Tokenizer
 from mopd.text.tool_calls import Call, CallReader, call_id
@@ -28,12 +28,11 @@ class Toolbox:
     def __init__(self, rules: EpisodeRules, domain: str, tokenizer: Tokenizer) -> None:
         settings = rules.domains[domain]
         self._seconds, self._limit = rules.tool_seconds, settings.max_result_characters
-        tools = load_tools(domain, settings.tools)
-        self._locations = dict(zip(tools, settings.tools, strict=True))
-        self._schemas = [tool.schema for tool in tools.values()]
+        self._tools = load_tools(domain, settings.tools)
+        self._schemas = [tool.schema for tool in self._tools.values()]
         try:
             self._reader = CallReader.for_model(tokenizer, rules.sampling.response_template)
-            trial = self._message(0, next(iter(self._locations)), "A result.")
+            trial = self._message(0, next(iter(self._tools)), "A result.")
             tokenizer.encode_interlude(tokenizer.end_of_text(), Chat([trial], self._schemas))
         except ValueError as error:
             raise InputError(f"domains.{domain}.tools: {error}") from error
@@ -42,7 +41,7 @@ class Toolbox:
         """Returns the fields of the reply's message that describe its calls, and a tool's message for each call.
 
         `made` is the number of earlier calls in the episode. The calls of one reply run at the same time.
-        Raises NotLoadedError if a tool cannot be loaded, since the model is not to be marked down for that.
+        Raises NotLoadedError if a tool cannot be loaded or its server fails, since that is not the model's fault.
         """
         words, calls = self._reader.read(reply.tokens, self._schemas)
         if reply.truncated:  # The last call may lack some of its arguments, and the model had more to say.
@@ -60,13 +59,13 @@ class Toolbox:
         if call is None:
             return self._message(number, "tool", "the call is malformed.", "malformed")
         name = call.name[:NAME_CHARACTERS]
-        if call.name not in self._locations:
-            cause = f"there is no tool {name}. The tools are: {', '.join(self._locations)}."
+        if call.name not in self._tools:
+            cause = f"there is no tool {name}. The tools are: {', '.join(self._tools)}."
             return self._message(number, name, cause, "unknown")
         try:
-            result = await hosts.do("tools", tool_job(self._locations[call.name], call.arguments, self._seconds))
-        except NotLoadedError as error:
-            raise NotLoadedError(f"the tool {self._locations[call.name]} was not loaded: it {error}") from None
+            result = await self._tools[call.name].call(call.arguments, self._seconds)
+        except NotLoadedError:
+            raise
         except user_code.TimedOutError:
             return self._message(number, name, f"{name} gave no answer in {self._seconds:g} s.", "timeout")
         except user_code.TaskError as error:
@@ -76,12 +75,14 @@ class Toolbox:
         return self._message(number, name, result["text"])
 
     def _message(self, number: int, name: str, text: str, error: str | None = None) -> dict[str, Any]:
-        text = f"Error: {text}" if error else text
-        if len(text) > self._limit:
-            text = text[: self._limit - len(CUT)] + CUT
+        text = cut(f"Error: {text}" if error else text, self._limit)
         content = text.encode(errors="replace").decode()  # A tokenizer refuses half a surrogate pair.
         message = {"role": "tool", "name": name, "tool_call_id": call_id(number), "content": content}
         return message | ({"error": error} if error else {})
+
+
+def cut(text: str, characters: int) -> str:
+    return text[: characters - len(CUT)] + CUT if len(text) > characters else text
 
 
 def toolbox(rules: EpisodeRules, domain: str, tokenizer: Tokenizer) -> Toolbox | None:

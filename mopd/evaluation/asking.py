@@ -12,6 +12,7 @@ from mopd.base.errors import InputError
 from mopd.base.excerpts import shortened
 from mopd.base.order import derive_seed
 from mopd.config import EvaluationConfig
+from mopd.config.servers import Task, task_name
 from mopd.data import Row
 from mopd.data.image_store import as_texts
 from mopd.evaluation.estimates import interval, pass_at_k
@@ -34,7 +35,7 @@ class Asking:
     settings: EvaluationConfig  # of which only the sampling is read
     max_tokens: int
     seed: int
-    task: str | None = None
+    task: Task | None = None
     has_tools: bool = False
     candidates: int = 0  # how many of the likeliest tokens an answer names at each position
 
@@ -119,7 +120,7 @@ async def evaluate(ask: Ask, asking: Asking, rows: Sequence[Row], first: int = 0
             top_p=settings.top_p,
             top_k=settings.top_k or 0,
             seed=derive_seed(asking.seed, "evaluation", asking.domain) + first * settings.samples + start,
-            task=asking.task or "",
+            task=task_name(asking.domain, asking.task),
             tools_of=asking.domain if asking.has_tools else "",
             candidates=asking.candidates,
         )

@@ -8,7 +8,7 @@ from typing import Any
 from mopd.base.errors import InputError
 from mopd.base.run_folder import read_document, write_document
 from mopd.base.terminal import warn
-from mopd.runs.code import changed_files, describe_user_code, digests_of
+from mopd.runs.code import Named, changed_files, describe_user_code, digests_of
 from mopd.runs.identity import next_free_name
 from mopd.runs.provenance import Source, describe_source
 
@@ -21,7 +21,7 @@ def claim_parts(
     scratch: Path,
     settings: Mapping[str, Any],
     sources: Iterable[Source],
-    named_code: Mapping[str, tuple[str, str]],
+    named_code: Named,
     on_change: str,
 ) -> None:
     """Leaves in `scratch` only answers that these settings, models and code would give, and records them there."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from mopd.base.errors import InputError
 from mopd.config import DomainConfig, HintConfig, SamplingConfig, StudentConfig, TeacherConfig
+from mopd.config.servers import Task
 from mopd.data import Row
 from mopd.data.hints import for_teacher
 from mopd.environments import ENVIRONMENTS
@@ -25,7 +26,7 @@ class Room:
         theirs = (Tokenizer.for_teacher(t, sampling) for t in described_teachers(teacher).values() if t.model)
         return cls(ours, next(theirs, ours), sampling.context)
 
-    def fits(self, row: Row, task: str | None, hint: HintConfig | None = None) -> bool:
+    def fits(self, row: Row, task: Task | None, hint: HintConfig | None = None) -> bool:
         if task in ENVIRONMENTS:
             return True
         try:

@@ -177,7 +177,7 @@ def _check_rows(rules: EpisodeRules, held_out: HeldOut, tokenizer: Tokenizer, on
     if one_turn and held_out.asking.has_tools:
         raise InputError(f"--kl is for answers of one turn, and the domain {domain} has `tools`")
     for row in [opening] if opening else held_out.rows:
-        if task in TASKS:
+        if isinstance(task, str) and task in TASKS:
             row.grader(task)
         with row.blamed():
             if (length := len(tokenizer.encode_prompt(row.prompt))) >= tokenizer.context:

@@ -64,7 +64,8 @@ def _other_fixes(config: RunConfig) -> Iterator[Fix]:
         if domain.task in ("math", "choice") or (domain.task in TASKS and config.sampling.stop):
             yield Fix(f"The task of {name} marks only the answer, and some answers get another mark.", True)
     for name, domain in config.trained_domains.items() if config.generates else ():
-        if split_task(domain.task or "") and not (config.phase.needs_reward(name) or domain.grade_training):
+        is_own = isinstance(domain.task, str) and split_task(domain.task)
+        if is_own and not (config.phase.needs_reward(name) or domain.grade_training):
             yield Fix(f"A reward function of {name} grades training samples only with `grade_training`.", False)
     teachers = described_teachers(config.teaching.routed) if config.teaching.distils else {}
     if open_ones := {

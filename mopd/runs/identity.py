@@ -14,7 +14,7 @@ from mopd.config.models import reference_name
 from mopd.config.plan import Plan
 from mopd.config.resolved import resolve
 from mopd.data.routing import TEACHER_FIELDS
-from mopd.runs.code import code_changes
+from mopd.runs.code import code_changes, without_place
 from mopd.runs.decisions import is_from_before_plans
 from mopd.runs.dividing import count_updates
 from mopd.runs.manifest import describe_run, meaning, stored_config
@@ -198,7 +198,10 @@ def _settings(config: RunConfig) -> dict[str, Any]:
 
 
 def _tool_names(domains: Mapping[str, DomainConfig]) -> dict[str, list[str]]:
-    return {f"domains.{name}.tools": [tool.rpartition(":")[2] for tool in d.tools] for name, d in domains.items()}
+    return {
+        f"domains.{name}.tools": [without_place(tool).rpartition(":")[2] for tool in domain.tools]
+        for name, domain in domains.items()
+    }
 
 
 def _may_change(key: str, old: object, new: object, has_old_defaults: bool) -> bool:

@@ -88,16 +88,17 @@ def _check_rows(config: RunConfig, name: str, earlier: Earlier) -> None:
 
 def _check_code(config: RunConfig, earlier: Earlier) -> list[str]:
     warnings = []
-    for key, (home, function) in config.named_code.items():
+    for key, code in config.named_code.items():
         if not (key.startswith("domains.") and config.domains[name := key.split(".")[1]].kept):
             continue
+        home, function = code if isinstance(code, tuple) else ("", "")  # A server has no file.
         if (home.endswith(".py") or is_pickled(home)) and not Path(home).exists():
             what = f"{function}, a callable that was given to mopd.train," if is_pickled(home) else home
             raise InputError(
                 f"{key}: it is kept from the run in {earlier.root}, but {what} is gone; "
                 f"set {'.'.join(key.split('.')[:3])} again, or add {name} to `forget`"
             )
-        now = digests_of(key, describe_user_code({key: (home, function)}))
+        now = digests_of(key, describe_user_code({key: code}))
         if changed_files(digests_of(key, earlier.manifest.get("user_code", {})), now):
             warnings.append(f"{key}: its code has changed since the run in {earlier.root}, so its scores may differ.")
     return warnings

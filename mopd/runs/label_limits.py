@@ -6,6 +6,7 @@ from mopd.base.errors import InputError, blaming
 from mopd.base.locations import split_task
 from mopd.config.choices import Choice
 from mopd.config.resolved import ResolvedConfig
+from mopd.config.servers import task_name
 from mopd.runs.dividing import Rows
 from mopd.runs.stored_models import described_student
 from mopd.text.label_lengths import limit_for, longest_label, shortest_label
@@ -38,7 +39,7 @@ def fit_limits(config: ResolvedConfig, rows: Rows, has_begun: bool) -> tuple[dic
 
 def _needs_labels(config: ResolvedConfig, name: str) -> bool:
     """Finding the longest label takes a pass over the rows, so it is done only to choose or to check a limit."""
-    task = config.domains[name].task or ""
+    task = task_name(name, config.domains[name].task)
     is_graded = task in TEXT_LABELS or bool(split_task(task)) or name in config.replied_domains
     return task == "exact" or (is_graded and config.is_open(f"domains.{name}.max_tokens"))
 

@@ -21,7 +21,7 @@ from mopd.config.plan import Plan
 from mopd.config.resolved import resolve
 from mopd.data import hub_sets, image_digests
 from mopd.data.files import digest
-from mopd.runs.code import code_changes, describe_user_code, without_folder
+from mopd.runs.code import code_changes, describe_user_code, without_place
 from mopd.runs.decisions import kept_choices, read_pins
 from mopd.runs.provenance import describe_local_models, describe_models, describe_software
 from mopd.runs.relocation import is_recorded
@@ -193,7 +193,7 @@ def _public(value: Any, key: str = "") -> Any:
     if isinstance(value, dict):
         return {name: _public(item, name) for name, item in value.items()}
     if isinstance(value, list):
-        return [_public(item) for item in (_public_arguments(value) if key in ("flags", "command") else value)]
+        return [_public(item) for item in (_public_arguments(value) if key in ("flags", "command", "mcp") else value)]
     return shown(value) if isinstance(value, str) and not key.endswith(("_template", "_prompt")) else value
 
 
@@ -215,11 +215,13 @@ def meaning(config: RunConfig) -> dict[str, Any]:
             if isinstance(source := getattr(domain, split), DatasetConfig):
                 tree["domains"][name][split] = str(source)
     settings = dict(flatten(tree))
-    for key in ("objective.loss", *(f"domains.{name}.task" for name in config.domains)):
-        if settings.get(key):
-            settings[key] = without_folder(settings[key])
+    if loss := settings.get("objective.loss"):
+        settings["objective.loss"] = without_place(loss)
     for name, domain in config.domains.items():
-        settings[f"domains.{name}.tools"] = list(map(without_folder, domain.tools))
+        settings[f"domains.{name}.task"] = domain.task and without_place(domain.task)
+        settings[f"domains.{name}.tools"] = list(map(without_place, domain.tools))
+        for key in ("openenv", "api_key_env"):
+            settings.pop(f"domains.{name}.task.{key}", None)
     return settings
 
 

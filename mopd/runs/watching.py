@@ -10,7 +10,7 @@ from mopd.base.errors import CrashError, InputError, RunError
 from mopd.base.run_folder import RunFolder, read_if_whole
 from mopd.config import StudentConfig, TeacherConfig
 from mopd.config.plan import Model, Plan
-from mopd.runs.code import Named, code_changes, describe_user_code, digests_of
+from mopd.runs.code import Named, code_changes, describe_user_code, digests_of, local_code
 from mopd.runs.decisions import begun_manifest, read_pins
 from mopd.runs.provenance import (
     Source,
@@ -100,7 +100,7 @@ class ReplicaWatch:
                     "or repeat the command with on_change=continue"
                 )
             raise CrashError(f"{'; '.join(stale)} than when this replica started")
-        user_code.expect({home: digests_of(key, recorded) for key, (home, _) in named.items()})
+        user_code.expect({home: digests_of(key, recorded) for key, (home, _) in local_code(named).items()})
 
 
 def _if_same(key: str, known: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -19,7 +19,8 @@ GRACE_SECONDS = 3.0
 APART = 8
 
 # Tools have their own host, so that a stuck tool does not take its episode's environment with it.
-Use = Literal["tasks", "tools"]
+# The connections to MCP servers have another, where no code of the user's can block them.
+Use = Literal["tasks", "tools", "servers"]
 
 
 class Host:

@@ -3,13 +3,13 @@
 import functools
 import inspect
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
-from mopd.base.errors import InputError, blaming
+from mopd.base.errors import InputError
 from mopd.tasks import user_code
 from mopd.tasks.json_values import as_json
 from mopd.tasks.workers import Job
@@ -40,12 +40,6 @@ class Tool:
         fields = self.parameters.model_fields
         given = {str(fields[key].alias): getattr(valid, key) for key in valid.model_fields_set}
         return functools.partial(self.function, **given)
-
-
-def load_tools(domain: str, locations: Iterable[str]) -> dict[str, Tool]:
-    """A domain's tools, under the names by which the model calls them."""
-    with blaming(f"domains.{domain}.tools"):
-        return {tool.schema["function"]["name"]: tool for tool in map(load_tool, locations)}
 
 
 @functools.cache

@@ -34,7 +34,8 @@ from mopd.reports.run import write_report
 from mopd.runs.code import describe_user_code
 from mopd.runs.identity import compare_runs
 from mopd.runs.manifest import describe_run
-from mopd.tasks.tools import load_tools
+from mopd.servers.tools import load_tools
+from mopd.tasks.tools import load_tool
 from mopd.v1.generation_pb2 import Questions
 from parts import domain_rows
 from rig import rig
@@ -191,7 +192,7 @@ def test_any_callable_is_a_tool_in_a_dict(tmp_path):
     given = [functools.partial(search, "k", token="secret"), Counter(), lambda a, b=2: a * b]
     tree = {"output": tmp_path, "student": {"model": "m"}, "objective": {"type": "sft"}}
     with validated(tree | {"domains": {"a": {"train": "rows.jsonl", "tools": given}}}, None) as config:
-        tools = load_tools("a", config.domains["a"].tools)
+        tools = {name: load_tool(tool.source) for name, tool in load_tools("a", config.domains["a"].tools).items()}
     shown = {name: list(tool.schema["function"]["parameters"]["properties"]) for name, tool in tools.items()}
     assert shown == {"search": ["query", "schema"], "Counter": ["step"], "lambda": ["a", "b"]}
     assert tools["search"].bind({"query": "q", "schema": "old"})() == "k q old secret"

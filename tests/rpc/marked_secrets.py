@@ -13,6 +13,9 @@ LITERAL = [
     ("domains.a.eval", ["s3://bucket/a.jsonl", f"https://host/a.jsonl?se=1&sig={MARK}"]),
     ("domains.a.test", f"https://host/a.jsonl?X-Amz-Signature={MARK}"),
     ("domains.a.test", f"https://me:${{PASSWORD}}@host/a.jsonl?t=0123456789abcdef{MARK}"),
+    ("domains.a.tools", [{"mcp": f"https://host/mcp?key={MARK}"}]),
+    ("domains.a.tools", [{"mcp": ["serve", "--api-key", MARK]}]),
+    ("domains.a.tools", [{"mcp": ["serve", f"postgres://me:{MARK}@host/a"]}]),
     ("mirror", f"sftp://me:{MARK}@host/runs"),
     ("rollout.engine", {"type": "sglang", "flags": ["--api-key", MARK]}),
     ("teachers.a.engine", {"type": "sglang", "command": ["sh", "-c", f"HF_TOKEN={MARK} serve"]}),
@@ -21,6 +24,7 @@ LITERAL = [
 HARMLESS = [
     ("domains.a.train", "https://me:${PASSWORD}@host/a.jsonl?${SIGNED}"),
     ("domains.a.train", "https://host/a@b.jsonl?download=true&token=${TOKEN}"),
+    ("domains.a.tools", [{"mcp": "https://host/mcp?key=${KEY}"}, {"mcp": ["serve", "--port", "8000"]}]),
     ("mirror", "abfs://container@account/runs"),
     ("objective", {"type": "custom", "loss": "own:loss", "options": {"sort_key": "length", "eos_token": "</s>"}}),
 ]

@@ -29,6 +29,7 @@
 {{- else if kindIs "map" $value -}}
   {{- range $name, $branch := $value }}{{ include "mopd.refuseSecretsIn" (list $secrets (print $key "." $name) $branch) }}{{ end -}}
 {{- else if kindIs "slice" $value -}}
+  {{- $found = and (eq $leaf "mcp") (regexMatch $secrets.in_arguments (toJson $value)) -}}
   {{- range $value }}{{ include "mopd.refuseSecretsIn" (list $secrets $key .) }}{{ end -}}
 {{- else if and (kindIs "string" $value) (has $leaf $secrets.location_keys) -}}
   {{- $found = include "mopd.urlHasSecret" (list $secrets $value) -}}

@@ -59,7 +59,17 @@ class Shipment:
         bundle = self.bundles.setdefault(home, code_bundle(Path(home)))
         return lambda: f"{bundle.address(Path(home))}:{function}"
 
+    def _argument(self, path: Path) -> str | Callable[[], str]:
+        """Of a command that starts an MCP server. Only Python files are uploaded, and the image must hold the rest."""
+        if mounted := _mounted(path, self._volumes):
+            return mounted
+        if not (path.suffix == ".py" and path.is_file()):
+            return str(path)
+        return partial(self.bundles.setdefault(str(path), code_bundle(path)).address, path)
+
     def _location(self, name: str, location: str, owner: Tree) -> str | Callable[[], str]:
+        if name.endswith(".tools.mcp"):
+            return self._argument(Path(location))
         scheme = "file://" if location.startswith("file://") else ""
         text = location.removeprefix(scheme)
         if is_url(text):
@@ -125,6 +135,8 @@ def ship(config: RunConfig, site: Site) -> Shipment:
     for name, teacher in config.teaching.active.items():
         servers[f"teachers.{name}.address"] = teacher.address
         servers[f"teachers.{name}.engine.url"] = teacher.engine.capabilities.url
+    for name, code in config.named_code.items():
+        servers[name] = str(code) if is_url(str(code)) else None
     for name, address in servers.items():
         with blaming(name):
             _refuse_loopback(address or "")

@@ -62,7 +62,7 @@ def survey_data(
         use = Use(name, split, phase, rules)
         judges = not use.is_trained or judges_training(phase, rules, name)
         opening = None if use.is_sft else try_task(rules, name, rows[0], judges)
-        if opening and use.domain.system_prompt:
+        if opening and use.domain.system_prompt and isinstance(use.domain.task, str):
             raise InputError(f"domains.{name}.system_prompt: an environment writes its own messages; remove it")
         with blaming(f"domains.{name}.{split if getattr(use.domain, split) else 'holdout'}"):
             surveys.append(_survey_episodes(use, rows, opening) if opening else _survey(use, rows, warnings, frames))
@@ -74,7 +74,7 @@ def _survey_episodes(use: Use, rows: Sequence[Row], opening: Row) -> Survey:
     for row in rows:
         if row.has_images:
             raise InputError(f"{row.where}: {NO_IMAGES}")
-        if use.domain.task in ENVIRONMENTS:
+        if isinstance(use.domain.task, str) and use.domain.task in ENVIRONMENTS:
             with row.blamed():
                 ENVIRONMENTS[use.domain.task](row.fields)
         hinted(opening.prompt, row, use.hint if use.is_trained else None)
@@ -84,7 +84,7 @@ def _survey_episodes(use: Use, rows: Sequence[Row], opening: Row) -> Survey:
 def _survey(use: Use, rows: Sequence[Row], warnings: list[str], frames: Frames | None) -> Survey:
     name, split, domain, teacher, hint, sft = use.name, use.split, use.domain, use.teacher, use.hint, use.is_sft
     template_args = use.rules.sampling.chat_template_args
-    task = domain.task if domain.task in TASKS and not sft else None
+    task = str(domain.task) if domain.task in TASKS and not sft else None
     sizes, forms, numbers = array("i"), array("i"), dict[object, int]()
     placed = Shaper(domain).placed
     images = Sightings()

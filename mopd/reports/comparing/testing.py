@@ -21,7 +21,7 @@ from mopd.evaluation.asking import Evaluation, evaluate
 from mopd.evaluation.held_out import HeldOut, held_out_sets
 from mopd.reports.comparing.runs import Run, Scores
 from mopd.rpc.clients.teacher import TeacherClient
-from mopd.runs.code import code_changes, describe_user_code
+from mopd.runs.code import Named, code_changes, describe_user_code, local_code
 from mopd.runs.lineage import Lineage
 from mopd.runs.provenance import describe_local_models, model_changes
 from mopd.runs.run_export import export_damage
@@ -47,7 +47,8 @@ class Tester:
         best = summary["best_checkpoint"]
         update = int(best.rpartition("-")[2]) if best else summary["updates"]
         data = {key: value for key, value in run.manifest["data"].items() if key.endswith(".test")}
-        tasks = {key: value for key, value in _present_code(run).items() if key.startswith("domains.")}
+        present = _present_code(run, local_code(run.config.named_code))  # No server is called until the run is trusted.
+        tasks = {key: value for key, value in present.items() if key.startswith("domains.")}
         stamp = {"update": update, "data": data, "tasks": tasks, "export": run.manifest.get("export")}
         stamp |= {"scoring": run.manifest["scoring"]} if run.manifest.get("scoring") else {}
         stamp |= {"sampled": True} if run.config.evaluation.max_prompts else {}
@@ -59,6 +60,7 @@ class Tester:
                     f"{folder.manifest} sets {key}, so testing the run would run code or contact a server that the "
                     "manifest names; if you trust whoever made the run, add --trust-runs"
                 )
+            _present_code(run, run.config.named_code)
             terminal.err.print(f"Testing {folder.root} at update {update}")
             write_document(folder.test, {**stamp, "domains": self._test(run, update), "seen": _count_seen(run)})
         return update, read_document(folder.test)["domains"]
@@ -125,9 +127,9 @@ def describe_seen(run: Run) -> list[str]:
     ]
 
 
-def _present_code(run: Run) -> dict[str, str]:
+def _present_code(run: Run, named: Named) -> dict[str, str]:
     """The digests of the code that would grade now. It must be the run's, which also picked the checkpoint."""
-    recorded, now = run.manifest.get("user_code", {}), describe_user_code(named := run.config.named_code)
+    recorded, now = run.manifest.get("user_code", {}), describe_user_code(named)
     grading = {key: digest for key, digest in now.items() if key.startswith("domains.")}
     if changes := code_changes(named, recorded, named, grading):
         raise InputError(

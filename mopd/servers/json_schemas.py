@@ -1,0 +1,15 @@
+"""Checks what a model wrote against a server's JSON schema, so that its own faults never reach the server."""
+
+from collections.abc import Mapping
+from typing import Any
+
+FAULTS = 5  # that the model is told of
+
+
+def find_faults(schema: Mapping[str, Any], value: Any) -> str:
+    """Why a value does not fit a JSON schema. The empty registry keeps a `$ref` from being fetched."""
+    import jsonschema
+    import referencing
+
+    errors = jsonschema.validators.validator_for(schema)(schema, registry=referencing.Registry()).iter_errors(value)
+    return "; ".join([f"{'.'.join(map(str, e.path))}: {e.message}".removeprefix(": ") for e in errors][:FAULTS])
