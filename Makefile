@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: setup demo test test-fast lint format protos test-demo test-tictactoe chaos test-sglang test-gpu test-install constraints
 .PHONY: bench bench-gpu images test-cluster test-monitoring chart-schema dashboards docs test-models test-oldest test-earlier
 .PHONY: cluster-tools test-all test-runs test-python site bench-combining bench-scale bench-limits test-vllm test-mesh
-.PHONY: bench-student bench-commands test-serving
+.PHONY: bench-student bench-commands test-servers test-serving
 
 setup: .venv/.installed
 
@@ -29,7 +29,7 @@ test: setup
 
 # Every lane, one after another, even if one fails. The cluster and monitoring lanes need what their targets say.
 LANES := lint test test-runs test-python test-models test-oldest test-earlier test-sglang test-vllm test-demo test-tictactoe
-LANES += test-serving test-mesh chaos test-install test-gpu test-monitoring test-cluster
+LANES += test-servers test-serving test-mesh chaos test-install test-gpu test-monitoring test-cluster
 
 test-all:
 	$(MAKE) --keep-going --jobs=1 $(LANES)
@@ -80,6 +80,20 @@ test-sglang: setup .tools/sglang/.installed
 .tools/sglang/.installed: scripts/sglang_cpu/requirements.lock
 	$(PYTHON) -m venv .tools/sglang
 	.tools/sglang/bin/pip install --quiet --no-deps --no-compile --requirement $<
+	touch $@
+
+# Real MCP and OpenEnv servers, with the clients that the images have, and then with version 2 of the MCP SDK.
+test-servers: setup .tools/clients/.installed .tools/mcp/.installed
+	.tools/clients/bin/python -m pytest -rP tests/server_lane $(ARGS)
+	.tools/mcp/bin/python -m pytest tests/server_lane/test_mcp.py $(ARGS)
+
+.tools/clients/.installed: deploy/clients.lock
+.tools/mcp/.installed: tests/server_lane/mcp2.lock
+.tools/clients/.installed .tools/mcp/.installed: | setup
+	$(PYTHON) -m venv $(@D)
+	for folder in $(@D)/lib/*/site-packages; do \
+	  echo "import site; site.addsitedir('$$(echo $(VENV)/lib/*/site-packages)')" > $$folder/shared.pth; done
+	$(@D)/bin/pip install --quiet --no-deps --no-compile --requirement $^
 	touch $@
 
 # Real vLLM on a CPU, as a served teacher.
