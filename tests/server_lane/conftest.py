@@ -1,7 +1,7 @@
 from contextlib import ExitStack, closing
 
 import pytest
-from servers import TOKEN, Served
+from loopback import TOKEN, Served
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -5,7 +5,7 @@ import time
 from contextlib import closing
 
 import pytest
-from servers import COMMAND, TOKEN, Served
+from loopback import COMMAND, TOKEN, Served
 
 from episodes.tool_calling import calling, configure, play, results
 from mopd.base.errors import InputError

@@ -5,7 +5,7 @@ import json
 from contextlib import closing
 
 import pytest
-from servers import Served
+from loopback import Served
 
 from episodes.tool_calling import configure
 from mopd.base.errors import InputError

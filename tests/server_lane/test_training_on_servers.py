@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 import torch
 import yaml
-from servers import COMMAND, TOKEN
+from loopback import COMMAND, TOKEN
 
 from episodes.tool_calling import CALLS, SHORT_TEMPLATE, WORDS
 from launching import mopd, read_json, read_lines
