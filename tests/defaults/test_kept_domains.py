@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from launching import read_json, read_lines
 from mopd.base.errors import InputError
 from mopd.base.run_folder import RunFolder, read_document, write_document
 from mopd.config.config_file import build_config, dump_config, load_config
@@ -14,7 +15,7 @@ from mopd.runs.dividing import count_updates, describe_rows, divide_rows
 from mopd.runs.identity import ChangedError, decide
 from mopd.runs.kept_domains import check_kept
 from mopd.runs.manifest import add_to_manifest, read_run, write_manifest
-from skills import questions
+from skills import answering, questions, write_run
 from support import write_rows
 
 SFT = {"objective": {"type": "sft"}}
@@ -196,3 +197,27 @@ def test_the_chart_must_have_started_the_earlier_student(configure, first):
         refuse_missing_pods(configure("new", first, **SFT))
     given = [f"teachers.earlier={{model: {first}, address: 'earlier:1'}}", "buffer.address=buffer:1"]
     refuse_missing_pods(configure("new", first, *given, domain={"teacher": "expert"}))
+
+
+def test_a_second_skill_is_added_to_an_adapters_run_and_the_first_is_kept(tmp_path, train, models):
+    """The new teacher says 9 whatever it reads, so only the rehearsal can keep the answer 7."""
+    rate = {"learning_rate": 2e-2, "updates": 15, "max_lag": 0, "eval_every": 0}
+    rows = [{"prompt": f"{n} 1", "completion": "7"} for n in range(96)]
+    first = write_run(tmp_path, models["student"], rows, "first", {"holdout": 16}, training=rate, **SFT)
+    train(first, "student.lora={}", "strategy=manual", "training.learning_rate=5e-2")
+    rows = write_rows(tmp_path / "b.jsonl", [{"prompt": f"{n} 2 2", "completion": "9"} for n in range(96)])
+    sections = {
+        "teachers": {"nines": {"model": answering(tmp_path / "nines", "9")}},
+        "domains": {"b": {"train": rows, "task": "exact", "holdout": 16, "samples_per_update": 16}},
+        "training": rate | {"learning_rate": 5e-3, "updates": 30, "warmup_answers": "data"},
+    }
+    said = train(write_run(tmp_path, str(tmp_path / "first"), [], "second", **sections))
+    assert "keeps a (16 samples an update)" in said and "learns from the rows' own replies" in said
+    summary = read_json(tmp_path / "second/summary.json")
+    a, b = summary["eval"]["a"], summary["eval"]["b"]
+    assert (a["kept"], a["baseline"], a["final"], a["recovery"], a["seen_by_student"]) == (True, 1, 1, None, 0)
+    assert (b["baseline"], b["recovery"], "kept" in b) == (0, 1, False)
+    assert "Of the domains that it keeps, a went from 100.0% to 100.0%." in summary["verdict"]["text"]
+    before, after = (read_lines(tmp_path / name / "samples/version-000000.jsonl") for name in ("first", "second"))
+    assert [line["prompt"] for line in after if line["domain"] == "a"] == [line["prompt"] for line in before]
+    assert "a (kept)" in (tmp_path / "second/report.html").read_text()
