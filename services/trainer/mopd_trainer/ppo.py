@@ -1,4 +1,12 @@
-"""PPO as a library: one model, one optimiser, and no services. The interface follows Artifex's PPOTrainer."""
+"""PPO as a library: one model, one optimiser, and no services. The interface follows Artifex's PPOTrainer.
+
+For example:
+
+    model = WithValueHead(language_model)  # or any module that gives logits [B, L, V] and values [B, L]
+    trainer = PPOTrainer(model, torch.optim.AdamW(model.parameters(), 1e-6), PPOConfig())
+    advantages, returns = trainer.compute_gae(rewards, values[:, :-1], dones, response_mask[:, 1:])
+    loss, terms = trainer.train_step(RolloutBatch(sequences, response_mask, old_log_probs, returns, advantages, dones))
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
