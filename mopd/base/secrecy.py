@@ -30,7 +30,7 @@ IN_URL = (
     r"(?i)[?&][^=&]*(?:sig|token|key|secret|password|credential|auth)[^=&]*=([^&]+)|[?&][^=&]*=([^&]{20,})",
 )
 IN_ARGUMENTS = (
-    r"(?i)(?:(?:api|access|auth|hf|secret)[-_]?(?:key|token)|secret|password)"
+    r"(?i)(?:(?:api|access|auth|hf|secret)[-_]?(?:key|token)|secret|password|--token|(?-i:_TOKEN)|bearer)"
     r"""\\?["=: ,]+\\?"?([^"\\ ,:=}\]$][^"\\ ,}\]]{5,})"""
 )
 ARGUMENT_KEYS = ("flags", "command", "options")
