@@ -2,12 +2,14 @@
 
 import re
 from typing import Annotated, Any, Literal, get_args
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, model_validator
 
 # Names become file names, metric labels and dotted keys.
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$")]
 Text = Annotated[str, Field(min_length=1)]
+Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]  # the name of one in the environment
 Seed = Annotated[int, Field(ge=0, lt=2**62)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Precision = Literal["auto", "float32", "bfloat16"]
@@ -39,6 +41,13 @@ class Section(BaseModel):
         """A section's class implies its `type`, so a dump of the keys that were set must have it."""
         if (field := type(self).model_fields.get("type")) and len(get_args(field.annotation)) == 1:
             self.model_fields_set.add("type")
+
+
+def has_no_key(url: str) -> str:
+    """For a base URL, to which a client adds its own paths."""
+    if "@" in (parts := urlsplit(url)).netloc or parts.query or parts.fragment:
+        raise ValueError("should have no credentials and no query; put a key in the variable that api_key_env names")
+    return url
 
 
 def _no_keys_in_s3_url(location: str) -> str:

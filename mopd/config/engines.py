@@ -18,7 +18,7 @@ from pydantic import (
     WrapValidator,
 )
 
-from mopd.config.base import MemoryShare, Precision, Section, Text
+from mopd.config.base import MemoryShare, Precision, Section, Text, Variable, has_no_key
 from mopd.config.registry import Registry
 
 # SGLang's `--mem-fraction-static` for an engine that sets no `memory_share`.
@@ -161,9 +161,7 @@ def _is_base_url(url: str) -> str:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("should be the API's base URL, such as http://HOST:8000/v1")
-    if "@" in parts.netloc or parts.query or parts.fragment:
-        raise ValueError("should have no credentials and no query; put a key in the variable that api_key_env names")
-    return url
+    return has_no_key(url)
 
 
 class OpenaiEngineConfig(TeacherEngineConfig):
@@ -178,7 +176,7 @@ class OpenaiEngineConfig(TeacherEngineConfig):
     else the teacher's `model`."""
     api: Literal["completions", "chat"] = "completions"
     """With `chat`, the teacher [only writes answers](teachers.md#a-server-that-only-chats)."""
-    api_key_env: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] | None = None
+    api_key_env: Variable | None = None
     """The environment variable that holds the API key. By default, no key is sent."""
     max_concurrency: PositiveInt = 32
     """The maximum number of requests that each replica of the teacher has at the server at once."""

@@ -3,21 +3,15 @@
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Tag, model_validator
 
 from mopd.base.locations import shown
-from mopd.config.base import Section, Text
+from mopd.config.base import Section, Text, Variable, has_no_key
 
 
 def _is_http(url: str) -> str:
     if not url.startswith(("http://", "https://")) or not urlsplit(shown(url)).hostname:
         raise ValueError("should be a URL that begins with http:// or https://")
-    return url
-
-
-def _is_bare(url: str) -> str:
-    if shown(url) != url:
-        raise ValueError("should have no credentials and no query; put a key in the variable that api_key_env names")
     return url
 
 
@@ -31,7 +25,7 @@ def _url_or_command(server: Any) -> Any:
 
 
 class _Server(Section):
-    api_key_env: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] | None = None
+    api_key_env: Variable | None = None
     """The environment variable that holds a bearer token."""
 
 
@@ -53,12 +47,14 @@ class McpConfig(_Server):
 
 
 class OpenEnvConfig(_Server):
-    openenv: Annotated[str, AfterValidator(_is_http), AfterValidator(_is_bare)]
+    openenv: Annotated[str, AfterValidator(_is_http), AfterValidator(has_no_key)]
     """An [OpenEnv server's](environments.md#openenv-servers) URL."""
     action: Text | None = None
     """The action's field that gets the reply."""
     observation: Text | None = None
     """The observation's only field that the model reads."""
+    invalid_reward: float = 0.0
+    """An invalid action's reward."""
 
     def __str__(self) -> str:
         return self.openenv

@@ -6,12 +6,14 @@ from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from mopd.base.errors import InputError
 from mopd.data.image_rows import ASKING
 from mopd.data.images import MARK, images_of
+from mopd.data.messages import SERVED
 from mopd.data.row import Messages, Row
 
 
@@ -72,14 +74,20 @@ def prompt_hash(row: Row, seed: int = 0) -> int:
     An image counts by its digest.
     """
     try:
-        text = said if isinstance(said := row.prompt, str) else _asked(said)
+        text = _whole(row.served_fields) if SERVED in row.fields else _asked(row.prompt)
     except InputError:  # An environment's row has no prompt, and any other row's fault is reported by the checks.
-        text = json.dumps({key: str(value) for key, value in row.fields.items() if value is not None}, sort_keys=True)
+        text = _whole(row.fields)
     words = f"{seed} {' '.join(text.casefold().split())}"
     return int.from_bytes(hashlib.blake2b(words.encode(errors="surrogatepass"), digest_size=8).digest())
 
 
-def _asked(said: Messages) -> str:
+def _whole(fields: dict[str, Any]) -> str:
+    return json.dumps({key: str(value) for key, value in fields.items() if value is not None}, sort_keys=True)
+
+
+def _asked(said: str | Messages) -> str:
+    if isinstance(said, str):
+        return said
     messages = [message for message in said if message["role"] != "system"]
     text = " ".join([message["content"] for message in messages])
     return " ".join([text, *(image.digest for image in images_of(messages))]) if MARK in text else text

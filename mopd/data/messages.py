@@ -19,6 +19,8 @@ UNTEMPLATED = "mopd_untemplated"
 IGNORED = "mopd_ignored"
 # A row with this field had a `tools` column that differs from the domain's tools, which have replaced it.
 OTHER_TOOLS = "mopd_other_tools"
+# A row with this field opens an episode on a server, so its other fields matter as much as any prompt.
+SERVED = "mopd_served"
 # This field names a row's `image` or `images` column if that holds something else, which no model gets.
 NOT_IMAGES = "mopd_not_images"
 # When a reply continues a prefill from the prompt, this field is the prefill's length in characters.

@@ -17,7 +17,9 @@ from mopd.data.messages import (
     GIVEN,
     IGNORED,
     OPEN_REASONING,
+    OTHER_TOOLS,
     REASONING,
+    SERVED,
     UNTEMPLATED,
     Chat,
     Messages,
@@ -64,6 +66,11 @@ class Row:
         """For the user's code, which gets the messages' images, and any that the row holds itself, as data URLs."""
         with self.blamed():
             return image_store.as_texts(self.fields, Image.data_url) if self.has_images else self.fields
+
+    @property
+    def served_fields(self) -> dict[str, Any]:
+        """What an environment's server gets."""
+        return {k: v for k, v in self.fields.items() if k not in (*_SETTINGS, IGNORED, OTHER_TOOLS, SERVED)}
 
     @contextmanager
     def blamed(self) -> Iterator[None]:

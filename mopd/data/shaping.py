@@ -11,13 +11,14 @@ from typing import Any
 from mopd.base.errors import InputError
 from mopd.config import DomainConfig
 from mopd.config.domains import MEDIA_COLUMN, OTHER_NAMES, UNREAD
+from mopd.config.servers import OpenEnvConfig
 from mopd.data.cells import is_blank, is_null
 from mopd.data.columns import adopt, schemas
 from mopd.data.image_rows import attach, has_marks, has_own_images, image_columns, listed
 from mopd.data.image_sources import find, names_image
 from mopd.data.images import IMAGES, Image
 from mopd.data.layouts import alpaca_prompt, from_sharegpt
-from mopd.data.messages import IGNORED, NOT_IMAGES, OTHER_TOOLS, UNTEMPLATED, read_tools
+from mopd.data.messages import IGNORED, NOT_IMAGES, OTHER_TOOLS, SERVED, UNTEMPLATED, read_tools
 from mopd.data.row import Row, dig
 from mopd.data.templates import Template
 from mopd.environments import ENVIRONMENTS
@@ -40,6 +41,7 @@ class Shaper:
         self._paths, self._system, self._untemplated = paths, domain.system_prompt, not domain.apply_chat_template
         self._ignored, self._has_own_task = domain.ignore_columns, domain.task not in (None, *TASKS, *ENVIRONMENTS)
         self._tools = [tool.schema for tool in offered(domain.tools)]
+        self._is_served = isinstance(domain.task, OpenEnvConfig)
         self._named = {**paths, **{key: key for key in self._templates}}
         # If the reply's template reads `label`, that column is an input, such as a class number, and not the answer.
         reply = self._templates.get("completion")
@@ -135,6 +137,8 @@ class Shaper:
                 fields[IGNORED] = [column for column in fields[IGNORED] if column != "tools"]
         if self._untemplated:
             fields[UNTEMPLATED] = True
+        if self._is_served:
+            fields[SERVED] = True
         return row
 
     def _is_empty(self, fields: Mapping[str, Any], path: tuple[str, ...]) -> bool:

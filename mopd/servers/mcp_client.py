@@ -1,40 +1,33 @@
-"""Lists and calls an MCP server's tools, in a worker process. It uses only what versions 1 and 2 of the SDK share."""
+"""Lists and calls an MCP server's tools, in a worker process."""
 
 import asyncio
 import json
-import os
-import sys
-import threading
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
-from importlib import import_module
-from typing import Any, NamedTuple
+import time
+from collections.abc import Mapping
+from typing import Any
 
 from mopd.base import secrecy
-from mopd.servers.json_schemas import find_faults
+from mopd.servers import json_schemas, mcp_sessions
+from mopd.servers.mcp_sessions import Address
 from mopd.tasks.user_code import TaskError
 
 CONNECT_SECONDS = 60.0
-PING_SECONDS = 2.0  # between pings while a call waits
+RETRY_SECONDS = 0.5
 SILENT_SECONDS = 5.0  # for the answer to a ping, after a call has gone wrong
-SPARE_SECONDS = CONNECT_SECONDS + 2 * SILENT_SECONDS
 METHOD_NOT_FOUND, INVALID_PARAMS = -32601, -32602  # JSON-RPC's codes
 
 Function = dict[str, Any]  # a tool's name, description and parameters
 
-
-class Address(NamedTuple):
-    target: str | tuple[str, ...]  # a URL or a command
-    headers: tuple[tuple[str, str], ...]
-    python_path: str  # The service's. A worker's own would give a command mopd's packages in place of its own.
+_connections: dict[Address, "_Connection"] = {}
 
 
-def load() -> None:
-    import_module("mcp")
+def longest(seconds: float) -> float:
+    """What a call with this timeout may take in all, if it must first wait for its server."""
+    return 2 * seconds + CONNECT_SECONDS + 2 * SILENT_SECONDS
 
 
 async def list_tools(address: Address) -> list[Function]:
-    connection = await _connected(address)
+    await (connection := _Connection(address, retry_until=0)).open()
     await connection.close()
     return connection.functions
 
@@ -46,43 +39,48 @@ async def call(
 
     `known` are the tools that the model was shown.
     """
-    if faults := find_faults(next(each["parameters"] for each in known if each["name"] == name), arguments):
+    if faults := json_schemas.faults(next(each["parameters"] for each in known if each["name"] == name), arguments):
         return {"faults": faults}
-    connection = await _connected(address)
+    await (connection := _shared(address, seconds)).open()
     if connection.functions != known:
         await connection.close()  # The next call asks again.
         raise TaskError("has other tools than when the run started; put them back, or start the run again")
     return await connection.call(name, dict(arguments), seconds)
 
 
-_connections: dict[Address, "_Connection"] = {}
+def _shared(address: Address, seconds: float) -> "_Connection":
+    """The first call after a connection is lost makes another.
 
-
-async def _connected(address: Address) -> "_Connection":
-    """All calls share one connection, and the first call after it is lost makes another."""
-    if address not in _connections or _connections[address].is_lost:
-        _connections[address] = _Connection(address)
-    await (connection := _connections[address]).open()
-    return connection
+    A server has `seconds` to come back, or else calls would fail quickly enough to end the run while it starts again.
+    """
+    last = _connections.get(address)
+    if not last or last.is_lost:
+        is_still_away = last and not last.was_opened
+        _connections[address] = _Connection(address, 0 if is_still_away else time.monotonic() + seconds)
+    return _connections[address]
 
 
 class _Connection:
     """A task of its own holds the session, since the SDK cancels whichever task entered it when the transport fails."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, retry_until: float) -> None:
         self.functions: list[Function] = []
         self._session: Any = None
-        self._calls, loop = 0, asyncio.get_running_loop()
+        self._retry_until, loop = retry_until, asyncio.get_running_loop()
         self._opened: asyncio.Future[None] = loop.create_future()
         self._lost: asyncio.Future[str] = loop.create_future()  # with the cause
         self._holder = asyncio.create_task(self._hold(address))
+
+    @property
+    def was_opened(self) -> bool:
+        return self._opened.done()
 
     @property
     def is_lost(self) -> bool:
         return self._lost.done()
 
     async def open(self) -> None:
-        if not await self._wait(self._opened, CONNECT_SECONDS):
+        if not await self._wait(self._opened, max(0, self._retry_until - time.monotonic()) + CONNECT_SECONDS):
             self._lose(f"gave no answer in {CONNECT_SECONDS:g} s")
             raise TaskError(f"could not be reached: it {self._lost.result()}")
 
@@ -91,41 +89,32 @@ class _Connection:
         await asyncio.wait([self._holder], timeout=SILENT_SECONDS)
 
     async def call(self, name: str, arguments: dict[str, Any], seconds: float) -> dict[str, Any]:
-        self._calls += 1
         answer = asyncio.create_task(self._session.call_tool(name, arguments))
-        try:
-            is_answered = await self._wait(answer, seconds)
-        finally:
-            self._calls -= 1
-            answer.cancel()
+        is_answered = await self._wait(answer, seconds)
+        answer.cancel()
         error = answer.exception() if is_answered else None
         if is_answered and not error:
             return _outcome(answer.result().model_dump(mode="json", by_alias=True))
         if error and _code(error) == INVALID_PARAMS:
             return {"faults": str(error).rstrip(".")}
-        await self._check()  # The SDK leaves a call waiting if its server dies, and that is not the tool's timeout.
+        await self._ping()
         if error:
             raise TaskError(_cause(error))
+        if self.is_lost:  # A server that is stuck as a whole is not the fault of this call.
+            raise TaskError(f"was lost: it {self._lost.result()}")
         return {"is_late": True}
 
     async def _wait(self, future: asyncio.Future[Any], seconds: float) -> bool:
         await asyncio.wait([future, self._lost], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         return future.done() and not future.cancelled()
 
-    async def _check(self) -> None:
-        """Raises TaskError unless the server still answers."""
-        if not await self._wait(ping := asyncio.create_task(self._ping()), SILENT_SECONDS):
+    async def _ping(self) -> None:
+        """The connection is lost unless the server still answers."""
+        if not await self._wait(ping := asyncio.create_task(self._session.send_ping()), SILENT_SECONDS):
             ping.cancel()
             self._lose(f"answered no ping in {SILENT_SECONDS:g} s")
-        if self.is_lost:
-            raise TaskError(f"was lost: it {self._lost.result()}")
-
-    async def _ping(self) -> None:
-        try:
-            await self._session.send_ping()
-        except Exception as error:
-            if _code(error) != METHOD_NOT_FOUND:
-                self._lose(_cause(error))
+        elif (error := ping.exception()) and _code(error) != METHOD_NOT_FOUND:
+            self._lose(_cause(error))
 
     def _lose(self, cause: str) -> None:
         if not self.is_lost:
@@ -133,53 +122,20 @@ class _Connection:
             self._holder.cancel()
 
     async def _hold(self, address: Address) -> None:
-        import mcp
-
-        try:
-            async with _transport(address) as streams, mcp.ClientSession(*streams[:2]) as self._session:
-                await self._session.initialize()
-                self.functions = await _functions(self._session)
-                self._opened.set_result(None)
-                while True:
-                    await asyncio.sleep(PING_SECONDS)
-                    if self._calls:
-                        await self._ping()
-        except Exception as error:
-            self._lose(_cause(error))
-
-
-@asynccontextmanager
-async def _transport(address: Address) -> AsyncIterator[Any]:
-    import mcp
-    from mcp.client.streamable_http import streamable_http_client
-    from mcp.shared._httpx_utils import create_mcp_http_client
-
-    if isinstance(address.target, str):
-        http = create_mcp_http_client(dict(address.headers))
-        http.timeout = None  # Otherwise, one slow call would end the session of all the others.
-        async with http, streamable_http_client(address.target, http_client=http) as streams:
-            yield streams
-        return
-    program, *arguments = address.target
-    variables = {**os.environ, "PYTHONPATH": address.python_path}
-    command = mcp.StdioServerParameters(command=program, args=arguments, env=variables)
-    reading, writing = os.pipe()
-    threading.Thread(target=_relay, args=(reading,), name="server's log", daemon=True).start()
-    with os.fdopen(writing, "w") as log:
-        async with mcp.stdio_client(command, log) as streams:
-            yield streams
-
-
-def _relay(descriptor: int) -> None:
-    """A command's log passes through this process, which hides any secret in it."""
-    with os.fdopen(descriptor, errors="replace") as log:
-        for line in log:
-            sys.stderr.write(secrecy.redact_line(line))
+        while not self.is_lost:
+            try:
+                async with mcp_sessions.session(address) as self._session:
+                    self.functions = await _functions(self._session)
+                    self._opened.set_result(None)
+                    await asyncio.Event().wait()
+            except Exception as error:
+                if self.was_opened or time.monotonic() > self._retry_until:
+                    self._lose(_cause(error))
+            await asyncio.sleep(RETRY_SECONDS)
 
 
 async def _functions(session: Any) -> list[Function]:
     """In the order of their names, since a server need not keep to one."""
-    import jsonschema
     import mcp.types
 
     tools, params = [], None
@@ -192,7 +148,7 @@ async def _functions(session: Any) -> list[Function]:
     functions = []
     for tool in sorted(tools, key=lambda tool: tool["name"]):
         schema = tool["inputSchema"] | {"properties": tool["inputSchema"].get("properties") or {}}
-        jsonschema.validators.validator_for(schema).check_schema(schema)
+        json_schemas.check(schema, f"its tool {tool['name']}")
         functions.append({"name": tool["name"], "description": tool["description"] or "", "parameters": schema})
     return list(secrecy.hide(functions))
 

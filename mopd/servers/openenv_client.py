@@ -7,12 +7,11 @@ from typing import Any
 
 from mopd.config.servers import OpenEnvConfig
 from mopd.environments import Turn
-from mopd.servers import access
-from mopd.servers.json_schemas import find_faults
+from mopd.servers import access, json_schemas
 from mopd.tasks.answers import END_THINK
 from mopd.tasks.user_code import TaskError
 
-FULL = "has no free session"
+FULL, AWAY = "has no free session", "could not be reached"
 # Every action and observation has these.
 COMMON_FIELDS = ("metadata", "reward", "done")
 
@@ -44,7 +43,10 @@ class Session:
         self._client = _client_class()(server.openenv, headers=access.headers(server), **waits)
 
     async def start(self) -> str:
-        await self._client.connect()
+        try:
+            await self._client.connect()
+        except ConnectionError as error:
+            raise TaskError(f"{AWAY}: {error.__cause__}") from None
         try:
             result = await self._client.reset(**self._fields)
         except RuntimeError as error:
@@ -56,11 +58,12 @@ class Session:
         return self._text(result.observation)
 
     async def respond(self, reply: str) -> Turn:
-        try:
-            action = self._action(reply.rpartition(END_THINK)[2].strip())
-        except ValueError as error:  # It is the model's fault, so the episode must not be dropped for it.
+        """Only the schema decides what is invalid, since the server reports its own faults as it does the model's."""
+        action, faults = self._action(reply.rpartition(END_THINK)[2].strip())
+        if faults:
             self._invalid += 1
-            return Turn(f"Error: the action is not valid. {error}.", metrics={"invalid_actions": self._invalid})
+            told = f"Error: the action is not valid. {faults}."
+            return Turn(told, self._server.invalid_reward, {"invalid_actions": self._invalid})
         result = await self._client.step(action)
         message = None if result.done else self._text(result.observation)
         return Turn(message, 0.0 if result.reward is None else result.reward, {"invalid_actions": self._invalid})
@@ -68,15 +71,15 @@ class Session:
     async def close(self) -> None:
         await self._client.close()
 
-    def _action(self, reply: str) -> Any:
-        """Raises ValueError for a reply that the server's schema does not allow."""
+    def _action(self, reply: str) -> tuple[Any, str]:
+        """With why the server's schema does not allow it, if it does not."""
         names = [self._server.action] if self._server.action else own_fields(self._schema)
         value = _parsed(reply)
         readings = [{names[0]: reply}, {names[0]: value}] if len(names) == 1 else [value]
         for action in readings:
-            if not (faults := find_faults(self._schema, action)):
-                return action
-        raise ValueError(faults)
+            if not (faults := json_schemas.faults(self._schema, action)):
+                break
+        return action, faults
 
     def _text(self, observation: dict[str, Any]) -> str:
         shown = {name: value for name, value in observation.items() if name not in COMMON_FIELDS}

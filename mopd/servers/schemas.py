@@ -8,7 +8,7 @@ from typing import Any
 from mopd.base.errors import InputError
 from mopd.base.secrecy import redact
 from mopd.config.servers import McpConfig, OpenEnvConfig, Server
-from mopd.servers import access, tools
+from mopd.servers import access, json_schemas, tools
 from mopd.servers.openenv_client import own_fields
 
 SECONDS = 60
@@ -30,6 +30,7 @@ def environment_schemas(server: OpenEnvConfig) -> dict[str, Any]:
         reply = requests.get(f"{server.openenv.rstrip('/')}/schema", headers=access.headers(server), timeout=SECONDS)
         reply.raise_for_status()
         found = {key: dict(reply.json()[key]) for key in ("action", "observation")}
+        json_schemas.check(found["action"], "its action")
     except (requests.RequestException, LookupError, TypeError, ValueError) as error:
         raise InputError(
             f"the OpenEnv server {server} gave no schemas ({type(error).__name__}: {redact(str(error))[:300]}); "

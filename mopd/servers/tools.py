@@ -2,14 +2,16 @@
 
 import functools
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from mopd.base.errors import InputError, blaming
+from mopd.base.locations import is_url
 from mopd.base.storage import with_variables
 from mopd.config.servers import McpConfig, Tool
-from mopd.servers import access, mcp_client
+from mopd.servers import access, mcp_client, mcp_sessions
 from mopd.tasks import hosts
 from mopd.tasks.tools import load_tool, tool_job
 from mopd.tasks.user_code import TaskError, TimedOutError
@@ -76,11 +78,12 @@ def offered(sources: Iterable[Tool]) -> Iterator[Offered]:
 def schemas(server: McpConfig) -> list[dict[str, Any]]:
     """A process asks once, so that all its prompts show the same tools. The worker ends with this function."""
     access.require("mcp")
+    if (is_command := isinstance(server.mcp, tuple)) and not shutil.which(server.mcp[0]):
+        raise InputError(f"there is no program {server.mcp[0]} to start the MCP server; install it, or give its path")
     try:
         functions = Workers(1).submit(_job(server, mcp_client.list_tools, 0)).result()
     except TaskError as error:
-        is_url = isinstance(server.mcp, str)
-        cure = "start it, and check its URL and api_key_env" if is_url else "check that the command starts it"
+        cure = "check that the command starts it" if is_command else "start it, and check its URL and api_key_env"
         raise InputError(f"the MCP server {server} {error}; {cure}") from None
     if not functions:
         raise InputError(f"the MCP server {server} offers no tools")
@@ -88,7 +91,11 @@ def schemas(server: McpConfig) -> list[dict[str, Any]]:
 
 
 def _job(server: McpConfig, work: Callable[..., Any], seconds: float) -> Job:
-    """The client keeps the time of a call itself, so the job's limit also covers connecting again."""
-    target = with_variables(server.mcp) if isinstance(server.mcp, str) else server.mcp
-    address = mcp_client.Address(target, tuple(access.headers(server).items()), os.environ.get("PYTHONPATH", ""))
-    return Job("mcp", mcp_client.load, functools.partial(work, address), seconds + mcp_client.SPARE_SECONDS)
+    """The client keeps the time of a call itself."""
+    target = _filled(server.mcp) if isinstance(server.mcp, str) else tuple(map(_filled, server.mcp))
+    address = mcp_sessions.Address(target, tuple(access.headers(server).items()), os.environ.get("PYTHONPATH", ""))
+    return Job("mcp", mcp_sessions.load, functools.partial(work, address), mcp_client.longest(seconds))
+
+
+def _filled(word: str) -> str:
+    return with_variables(word) if is_url(word) else word

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -17,7 +18,8 @@ class Served:
 
     def __init__(self, kind, **variables):
         self._socket, self._kind, self._is_closed = socket.create_server(("127.0.0.1", 0), backlog=1024), kind, False
-        url = f"http://127.0.0.1:{self._socket.getsockname()[1]}{'/mcp' * (kind == 'mcp')}"
+        self._address, self._variables = self._socket.getsockname(), variables
+        url = f"http://127.0.0.1:{self._address[1]}{'/mcp' * (kind == 'mcp')}"
         self.config = {kind: url, "api_key_env": "SERVER_TOKEN"}
         self.start(**variables)
 
@@ -25,11 +27,17 @@ class Served:
         command = [sys.executable, HERE / f"{self._kind}_server.py", str(self._socket.fileno())]
         self._process = subprocess.Popen(command, pass_fds=[self._socket.fileno()], env=os.environ | variables)
 
-    def after_death(self, starts_again):
+    def after_death(self, away):
+        """It refuses connections for `away` seconds, and then starts again."""
+
         def watch():
             self._process.wait()
+            if away:
+                self._socket.close()
+                time.sleep(away)
             if not self._is_closed:
-                self.start() if starts_again else self._socket.close()
+                self._socket = socket.create_server(self._address, backlog=1024) if away else self._socket
+                self.start(**self._variables)
 
         threading.Thread(target=watch, daemon=True).start()
 

@@ -54,6 +54,10 @@ class Game(Environment):
             return Sight(text="", turn=0, reward=1000, done=True)
         if action.word == "hang":
             await asyncio.Event().wait()
+        if action.word == "raise":
+            raise ValueError("The board is gone.")
+        if action.word == "misbuild":  # It is reported as an action that the server's own model refuses would be.
+            return Sight(text=None, turn=0)
         self.turn += 1
         text = action.word * 1000 if action.word == "long" else self.secret
         return Sight(text=text, turn=self.turn, reward=(str(action.word) == self.secret) / 2, done=self.turn == 2)

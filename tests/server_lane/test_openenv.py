@@ -61,12 +61,20 @@ def test_the_row_opens_the_episode_and_each_reply_is_an_action(tmp_path, game):
     [("count", "seven", "7"), ("pair", '{"word": "7"}', '```json\n{"word":"7","times":1}```')],
 )
 def test_an_invalid_action_is_counted_and_the_episode_goes_on(tmp_path, game, serve, action, bad, good):
-    other = with_task(tmp_path, serve("openenv", SERVER_ACTION=action).config)
+    other = with_task(tmp_path, task := serve("openenv", SERVER_ACTION=action).config)
     _, turns = asyncio.run(episode(other, bad, "NaN", good, good))
     assert turns[0].message[0]["content"].startswith("Error: the action is not valid. ")
     assert [turn.reward for turn in turns] == [0, 0, 0.5, 0.5] and turns[-1].metrics == {"invalid_actions": 2}
     changes = compare_runs(describe_run(with_task(tmp_path, game)), describe_run(other))
     assert changes == ["domains.a.task has other schemas on its server"]
+    _, turns = asyncio.run(episode(with_task(tmp_path, task | {"invalid_reward": -2}), bad, good))
+    assert [turn.reward for turn in turns] == [-2, 0.5]
+
+
+@pytest.mark.parametrize(("reply", "code"), [("raise", "EXECUTION_ERROR"), ("misbuild", "VALIDATION_ERROR")])
+def test_a_servers_own_error_is_not_taken_for_an_invalid_action(tmp_path, game, reply, code):
+    with pytest.raises(TaskError, match=code):
+        asyncio.run(episode(with_task(tmp_path, game), reply))
 
 
 def test_episodes_wait_for_a_session_beyond_the_timeout_but_not_for_one_that_never_comes(tmp_path, game):
@@ -97,13 +105,17 @@ def test_a_server_that_hangs_or_is_killed_fails_the_episode_even_if_it_comes_bac
     async def interrupted():
         async with referee(config) as one:
             await one.start()
+            server.after_death(away=2)
             server.kill()
-            server.start()
+            await asyncio.sleep(0.5)  # The next episode finds nothing there, and waits.
             assert (await episode(config, "7"))[1][0].reward == 0.5
             await one.respond("7")
 
     with pytest.raises(TaskError, match=r"the environment http.* raised ConnectionClosed"):
         asyncio.run(interrupted())
+    server.close()
+    with pytest.raises(TaskError, match=r"could not be reached: .*Connect call failed"):
+        asyncio.run(episode(with_task(tmp_path, server.config, "timeouts.reward=1")))
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ class Shipment:
     def __init__(self, tree: Tree, volumes: list[Volume], domains: Mapping[str, DomainConfig]) -> None:
         self.config, self._volumes, self._domains = tree, volumes, domains
         self.bundles: dict[str, Bundle] = {}  # by what the config names
-        self.modules: list[str] = []  # tasks that the image must hold
+        self.modules: list[str] = []  # tasks and commands' files that the image must hold
         self._later: list[tuple[Any, str | int, Callable[[], str]]] = []
         for name, owner, key in path_keys(tree):
             with blaming(name):
@@ -64,6 +64,7 @@ class Shipment:
         if mounted := _mounted(path, self._volumes):
             return mounted
         if not (path.suffix == ".py" and path.is_file()):
+            self.modules.append(str(path))
             return str(path)
         return partial(self.bundles.setdefault(str(path), code_bundle(path)).address, path)
 
