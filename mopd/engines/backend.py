@@ -50,10 +50,10 @@ class Backend(ABC, Generic[Settings]):
         """
         return False
 
-    def working_bytes(self, shape: Shape, sample_tokens: int, requests: int | None) -> float:
+    def working_bytes(self, shape: Shape, sample_tokens: int, requests: int) -> float:
         """What it needs on each of its GPUs beside the weights. By default, that is one sample's cache.
 
-        `requests` is the most answers that it is asked for at once, if there is a limit.
+        `requests` is the most answers that it is asked for at once.
         """
         assert isinstance(self.config, EngineConfig), "an engine that has GPUs has a precision"
         return shape.row_bytes(sample_tokens, self.config.value_bytes) / (self.config.capabilities.gpus or 1)

@@ -12,14 +12,18 @@ import transformers
 import yaml
 
 from launching import command
+from mopd.base import limits
 from mopd.base.errors import InputError
 from mopd.config.config_file import load_config
+from mopd.engines.torch.backend import STATIC_ROOM
 from mopd.launch.local import run as local_run
 from mopd.launch.local.layout import lay_out
+from mopd.launch.pods.gpus import check_memory
 from mopd.prepare.checks.check import check
 from mopd.prepare.checks.placement import Hardware
 from mopd.prepare.memory.demand import Demand
 from mopd.prepare.memory.estimate import CUDA_CONTEXT, GIB, SLEEPING_SERVER, WAITING, Planner
+from mopd.prepare.memory.needs import Needs
 from mopd.prepare.topology import Topology
 from planning import plan
 from prepare.on_gpus import ON_GPUS
@@ -124,6 +128,34 @@ def test_a_teacher_has_a_cache_for_a_warm_up_that_mopd_may_choose(large):
         assert teacher(*one) - teacher(*one, "training.teacher_warmup=0") == pytest.approx(rows * row, rel=0.15)
 
 
+def test_rollout_has_a_cache_only_for_the_answers_that_can_be_under_way(large):
+    def rows(*overrides, eval_rows=None):
+        config = large("sampling.max_tokens=512", *(f"domains.{n}.samples_per_update=1" for n in NAMES[2:]), *overrides)
+        planner = Planner(1, 80 * GIB, Demand.of(config, 512, eval_rows=eval_rows))
+        shares = planner.estimate(Topology.of(config)).shares
+        return shares["rollout"] * 80 * GIB / (STATIC_ROOM * 1024 * 2 * 2 * 8192 * 2)
+
+    evaluated = ["training.max_lag=0", "domains.a.holdout=10"]
+    counts = [
+        rows("training.max_lag=2"),  # An update has 14 samples.
+        rows("training.max_lag=2", "placement=turns"),
+        rows(*evaluated, eval_rows={"a": 10}),  # Each is answered for its score, and for the KL.
+        rows(*evaluated, "evaluation.max_prompts=4", eval_rows={"a": 10}),
+        rows(*evaluated),
+    ]
+    assert [count - rows("rollout.engine.cache_tokens=1") + 1 for count in counts] == pytest.approx(
+        [42, 14, 34, 22, 128]
+    )
+
+
+def test_neither_check_nor_a_pod_refuses_a_run_for_a_cache_that_it_cannot_fill(tmp_path, models, folder, monkeypatch):
+    monkeypatch.setattr("mopd.launch.pods.gpus.usable_memory", lambda: 100 * GIB)
+    settings = [*ON_GPUS, "student.lora={}", "placement=turns", "training.micro_batch_tokens=256"]
+    config = make_config(tmp_path, dict.fromkeys(models, folder), *settings, "sampling.max_tokens=1000")
+    assert check(config, Hardware(1, 21 * GIB)).placement == "turns"
+    check_memory(config, "training", 21 * GIB)
+
+
 def test_a_host_too_small_only_for_what_passes_through_gets_a_warning(large):
     [warning] = plan(large(), Hardware(1, 24 * GIB, 45 * GIB)).warnings
     assert "of host memory, and this machine has 45.0" in warning
@@ -133,6 +165,16 @@ def test_a_checkpoint_is_counted_where_the_trainer_would_stage_it(large):
     config = large("student.lora=null", "placement=turns")
     staged = [estimate(config, host=gib * GIB).host["checkpoint"] for gib in (300, 500)]
     assert staged == pytest.approx([0, 6 * WEIGHTS], rel=0.02)
+
+
+def test_a_pod_whose_roles_take_turns_needs_room_for_a_checkpoint_that_it_would_stage(tmp_path, models, monkeypatch):
+    config = make_config(tmp_path, models, *ON_GPUS, "placement=turns")
+    monkeypatch.setattr("mopd.launch.pods.gpus.usable_memory", lambda: GIB)
+    check_memory(config, "training", 40 * GIB)
+    monkeypatch.setattr(limits, "STAGING_SHARE", 1)
+    monkeypatch.setattr(Needs, "checkpoint", lambda *_: GIB)
+    with pytest.raises(InputError, match="of host memory"):
+        check_memory(config, "training", 40 * GIB)
 
 
 def test_quantised_weights_are_counted_at_their_size(large):
@@ -152,12 +194,13 @@ def test_quantised_weights_are_counted_at_their_size(large):
     ("gib", "host", "overrides", "keys"),
     [
         (24, None, ["placement=apart"], [{"placement"}]),
-        (18, None, [], [{"cache_tokens"}, {"quantize"}]),
+        (18, None, ["domains.a.samples_per_update=256"], [{"cache_tokens"}, {"quantize"}]),
         (24, 32 * GIB, [], [{"quantize"}]),
+        (24, 32 * GIB, ["teachers.left.extrapolate.reference=FOLDER"], [{"quantize"}]),
     ],
 )
-def test_a_run_that_cannot_fit_is_refused_with_settings_that_do(large, gib, host, overrides, keys):
-    hardware = Hardware(1, gib * GIB, host)
+def test_a_run_that_cannot_fit_is_refused_with_settings_that_do(large, folder, gib, host, overrides, keys):
+    hardware, overrides = Hardware(1, gib * GIB, host), [each.replace("FOLDER", folder) for each in overrides]
     with pytest.raises(InputError, match="by the memory plan") as refusal:
         plan(large(*overrides), hardware)
     options = list(map(shlex.split, re.findall("it fits with: (.*)", str(refusal.value))))

@@ -50,10 +50,9 @@ class TorchBackend(Backend[TorchEngineConfig]):
         await engine.load(tensors, 0)
         return True
 
-    def working_bytes(self, shape: Shape, sample_tokens: int, requests: int | None) -> float:
+    def working_bytes(self, shape: Shape, sample_tokens: int, requests: int) -> float:
         config, value, tokens = self.config, self.config.value_bytes, max(1, sample_tokens)
-        rows = min(config.max_batch_size, max(1, config.cache_tokens // tokens))
-        rows = rows if requests is None else min(rows, requests)
+        rows = min(requests, config.max_batch_size, max(1, config.cache_tokens // tokens))
         # A short row is rounded up by more than the usual room.
         width = max(WIDTH_ROOM * tokens, width_for(tokens + STEPS) / ROW_ROOM)
         growing = ROW_ROOM * rows * shape.row_bytes(width, value)

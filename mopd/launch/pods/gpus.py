@@ -40,7 +40,7 @@ def check_gpus(config: RunConfig, key: str, count: int, memory: bool = True) -> 
 
 
 def check_memory(config: RunConfig, key: str, size: float, count: int = 1) -> None:
-    """Refuses a pod that the plan cannot fit on its `count` GPUs of `size` bytes, even with prompts of no length.
+    """Refuses a pod that the plan cannot fit on its `count` GPUs of `size` bytes, whatever its rows are.
 
     If its roles take turns, it must also have the host memory in which they wait.
     """
@@ -51,8 +51,10 @@ def check_memory(config: RunConfig, key: str, size: float, count: int = 1) -> No
     try:
         pinned = resolve(config, read_pins(config.output))
         topology = Topology.of(resolve(config, described_plan(pinned.plan, pinned.student, pinned.used_teachers)))
-        planner = Planner(count, size, Demand.of(config, 0))
-        if takes_turns := topology.placement == "turns":  # Only the trainer's pod has GPUs, and all roles are in it.
+        demand = Demand.of(config, 0, eval_rows=dict.fromkeys(config.domains, 1))
+        takes_turns = topology.placement == "turns"
+        planner = Planner(count, size, demand, usable_memory() if takes_turns else None)
+        if takes_turns:  # Only the trainer's pod has GPUs, and all roles are in it.
             estimate, key = planner.estimate(topology), "the largest role"
         elif role := next((role for role in topology.roles if key in role.keys and role.needed_gpus), None):
             estimate, takes_turns = planner.estimate(topology, {role.key: [tuple(range(count))]}), len(role.models) > 1

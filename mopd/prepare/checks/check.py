@@ -206,7 +206,8 @@ def check(
         reading = readers.get(route, Readers(student, None, None))
         longest = max(longest, check_lengths(survey, reading, context, findings.notes, findings.warnings))
     if machine:
-        findings.notes += describe_buffer(demand := Demand.of(config, longest, image), config.buffer.max_mib)
+        eval_rows = {name: len(rows) for (name, split), rows in plan.rows.items() if split == "eval"}
+        findings.notes += describe_buffer(demand := Demand.of(config, longest, image, eval_rows), config.buffer.max_mib)
     if machine and (hardware := hardware or Hardware.here()):
         chooses, refuses = config.placement == "auto" and not for_pods, config.check_memory and not is_finished
         memory = plan_memory(topology, chooses, hardware, demand, refuses)

@@ -81,15 +81,16 @@ class Needs:
     def _serving(self, topology: Topology, role: Role) -> Need:
         assert role.engine
         student, can, value = topology.student, role.engine.capabilities, role.engine.value_bytes
-        engines: list[tuple[ModelConfig, LoraConfig | None, int | None]] = []
+        engines: list[tuple[ModelConfig, LoraConfig | None, int]] = []
         updates = 1 + topology.overlaps * topology.training.max_lag  # whose samples may be under way at once
         for teachers in role.models:
             # An adapter that may change its base has a copy of its own, and the plain ones share another.
             alone = sum(map(self._is_alone, teachers.values())) if len(teachers) > 1 and can.applies_any_adapter else 0
             requests = sum(self._demand.questions[n] + updates * self._demand.warming[n] for n in teachers)
             engines += [(next(iter(teachers.values())).source, None, requests)] * (alone + (alone < len(teachers)))
+        asked = updates * self._demand.sampled + self._demand.evaluated  # Any one replica may get them all.
         weights, working = [], []
-        for source, adapter, most in engines or [(student, student.lora, None)]:
+        for source, adapter, most in engines or [(student, student.lora, asked)]:
             shape = self._shape(module := self.outline(source, adapter))
             weights.append(self._weights(module, source.quantize, value) / role.gpus)
             unpacked = value * self._unpacked(module) if source.quantize else 0
