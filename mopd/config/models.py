@@ -18,10 +18,10 @@ from mopd.config.engines import TeacherEngine, TorchEngineConfig
 
 EARLIER = "earlier"  # the teacher of the domains that are kept from an earlier run
 REFERENCE_SUFFIX = "-reference"
-SHARED_WITH_REFERENCE = {"tokenizer", "tokenizer_revision", "trust_remote_code", "engine", "replicas", "attempts"}
-SHARED_WITH_REFERENCE |= {"processor"}
 # A model's settings with which the same files give other answers.
 CHANGE_ANSWERS = {"quantize", "processor"}
+SHARED_WITH_REFERENCE = {"tokenizer", "tokenizer_revision", "trust_remote_code", "engine", "replicas", "attempts"}
+SHARED_WITH_REFERENCE |= CHANGE_ANSWERS  # Otherwise even a teacher that equals its reference would be extrapolated.
 
 
 class ModelConfig(Section):

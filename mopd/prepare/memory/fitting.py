@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from mopd.base.errors import InputError
 from mopd.config import LoraConfig, Section, rules
 from mopd.config.config_file import set_key
+from mopd.config.models import REFERENCE_SUFFIX
 from mopd.prepare.memory.estimate import GIB, Planner
 from mopd.prepare.topology import Role, Topology
 
@@ -44,7 +45,8 @@ def advise(topology: Topology, chooses: bool, planner: Planner) -> str:
     lines: list[str] = []
     for settings in options:
         host = sum(planner.choose(_placed(changed(topology, settings), chooses)).host.values())
-        overrides = " ".join(f"{key}={json.dumps(value)}".replace('"', "") for key, value in settings.items())
+        keys = (key for key in settings if not _is_inherited(key, settings))
+        overrides = " ".join(f"{key}={json.dumps(settings[key])}".replace('"', "") for key in keys)
         lead = "Or else" if lines else "By the same plan"
         lines.append(f"{lead}, given {host / GIB:,.1f} GiB of host memory, it fits with: {overrides}")
     return "\n  ".join(lines)
@@ -96,6 +98,11 @@ def changed(topology: Topology, settings: Settings) -> Topology:
     )
     rules.engine_can_do_it(after.rollout, after.student)
     return after
+
+
+def _is_inherited(key: str, settings: Settings) -> bool:
+    """An extrapolation's reference has no section of its own to override, and takes its teacher's settings."""
+    return f"{REFERENCE_SUFFIX}." in key and key.replace(f"{REFERENCE_SUFFIX}.", ".") in settings
 
 
 def _placed(topology: Topology, chooses: bool) -> list[Topology]:
