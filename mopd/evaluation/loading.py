@@ -10,7 +10,7 @@ import torch
 
 from mopd import engines
 from mopd.base.errors import InputError
-from mopd.base.run_folder import find_model, is_checkpoint
+from mopd.base.run_folder import find_model, is_checkpoint, read_if_whole, run_of
 from mopd.base.terminal import warn
 from mopd.config import ModelConfig, SamplingConfig, TeacherConfig, TeacherEngineConfig
 from mopd.engines import Served
@@ -55,9 +55,17 @@ class KnownModels:
             model, revision = find_base(trained_on.base_model_name_or_path, Path(model).parent), trained_on.revision
         named = [self.student, *(teacher.source for teacher in self.teachers.values() if teacher.model)]
         other = ModelConfig(model=model, trust_remote_code=self.student.trust_remote_code)
-        found = next((source for source in named if source.model == model), other)
-        own = {"revision": revision, "processor": adapter_processor(adapter)}
+        found = (adapter and self._owner(adapter)) or next((one for one in named if one.model == model), other)
+        own = {"model": model, "revision": revision, "processor": adapter_processor(adapter)}
         return found.model_copy(update={key: value for key, value in own.items() if value}), adapter
+
+    def _owner(self, adapter: str) -> ModelConfig | None:
+        """The teacher that has this adapter, or the student if a run of its model made it, from whichever start."""
+        for teacher in self.teachers.values():
+            if teacher.model and adapter in (teacher.adapter, teacher.model):
+                return teacher.source
+        trained = read_if_whole(run_of(Path(adapter)).manifest).get("config", {}).get("student", {})
+        return self.student if trained.get("model") == self.student.model else None
 
     @contextmanager
     def serving(
