@@ -157,15 +157,13 @@ def join(output: Path, role: str, name: object, patience: float) -> Turn:
 def borrowing() -> Iterator[None]:
     """Waits for a turn, if this process takes turns. It is for work that precedes the process's own model.
 
-    The block must wait for no other service, and must leave the device empty.
+    The block must wait for no other service, and must leave the device empty. If it fails, the process must end.
     """
     while _own and not _own.try_take():
         time.sleep(POLL_SECONDS)
-    try:
-        yield
-    finally:
-        if _own:
-            _own.give()
+    yield
+    if _own:
+        _own.give()
 
 
 def clock() -> float:

@@ -3,17 +3,18 @@
 import asyncio
 import gc
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import torch
 from torch import Tensor, nn
 
 from mopd import hub
 from mopd.base import turns
+from mopd.base.errors import CrashError, RunError
 from mopd.base.logs import log
 from mopd.base.run_folder import RunFolder, read_document
 from mopd.base.system import release_memory
-from mopd.config import EvaluationConfig, TeacherConfig
+from mopd.config import EvaluationConfig, TeacherConfig, TimeoutsConfig
 from mopd.config.resolved import ResolvedConfig
 from mopd.config.teaching import Contact
 from mopd.data import Row, rows_by_domain
@@ -37,6 +38,7 @@ ENTRY = "quantized"  # in the manifest
 PROMPTS = 16  # of each domain
 MOST_TOKENS = 128  # of each answer
 BATCH_TOKENS = 4096
+LATE = "waited {:g} s (timeouts.startup and timeouts.evaluation) for {}"
 
 
 def measure(config: ResolvedConfig) -> None:
@@ -50,7 +52,12 @@ def measure(config: ResolvedConfig) -> None:
         tokenizer = Tokenizer.for_teacher(teacher, config.sampling)
         answers = _answers(config, name, tokenizer)
         with turns.borrowing():
-            domains = compare(teacher, tokenizer, answers, pick_device(config.training.device))
+            # Its limit is in real time, since `turns.clock` stands still while another role waits for this turn.
+            device, seconds = pick_device(config.training.device), _patience(config.timeouts)
+            comparing = ThreadPoolExecutor(1).submit(compare, teacher, tokenizer, answers, device)
+            if not wait([comparing], seconds).done:
+                raise CrashError(LATE.format(seconds, f"the comparison of teacher {name} with its original"))
+            domains = comparing.result()
             gc.collect()
             torch.cuda.empty_cache()
         found[name] = {"quantize": teacher.quantize, "domains": domains}
@@ -98,7 +105,15 @@ def _answers(config: ResolvedConfig, name: str, tokenizer: Tokenizer) -> dict[st
 
 
 async def _sample(teacher: Contact, asking: Asking, prompts: Sequence[Row]) -> Evaluation:
-    return await evaluate(partial(TeacherClient(teacher).solve, patience=teacher.timeouts.startup), asking, prompts)
+    try:
+        async with turns.timeout(seconds := _patience(teacher.timeouts)):
+            return await evaluate(TeacherClient(teacher).solve, asking, prompts)
+    except TimeoutError:
+        raise RunError(LATE.format(seconds, f"the answers of the quantised teacher {teacher.name}")) from None
+
+
+def _patience(timeouts: TimeoutsConfig) -> float:
+    return timeouts.startup + timeouts.evaluation
 
 
 def _lend_blocks(module: nn.Module, device: torch.device) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +17,20 @@ from models.quantized import KINDS, by_transformers, chosen, logprobs, query, te
 from models.storage import change_config, load
 from models.teacher_adapters import ALONE
 from mopd import hub
-from mopd.base.errors import InputError
+from mopd.base.errors import InputError, RunError
+from mopd.base.run_folder import RunFolder, write_document
 from mopd.config import ModelConfig, StudentConfig, TeacherConfig
+from mopd.evaluation.loading import KnownModels
 from mopd.models import quantization
 from mopd.models.batch import Pair
 from mopd.prepare import quantized_teachers
 from mopd.prepare.checks.check import check
 from mopd.prepare.checks.quantized import check_quantized
+from mopd.rpc.clients.teacher import TeacherClient
+from mopd.runs.manifest import public_settings
+from mopd.runs.plan import plan_run
 from mopd.samples.prompt import Prompt
+from mopd.v1.generation_pb2 import Answer
 from rig import rig
 from support import ids, load_tokenizer, make_config, write_adapter, write_model
 
@@ -100,6 +107,50 @@ def test_the_distance_from_the_original_is_exact(models):
     kl, same = (np.exp(ours) * (ours - theirs)).sum(1).mean(), (ours.argmax(1) == theirs.argmax(1)).mean()
     assert kl > 0.01 and 0 < same < 1
     assert found == {"a": {"kl": pytest.approx(kl, abs=1e-5), "same_top_token": pytest.approx(same), "tokens": 24}}
+
+
+@pytest.mark.parametrize("awaited", ["answers of the quantised teacher left", "comparison of teacher left"])
+def test_a_hang_in_measuring_the_distance_ends_at_a_deadline(tmp_path, models, monkeypatch, awaited):
+    async def solve(_client, questions, **_options):
+        await asyncio.sleep(20 * awaited.startswith("answers"))
+        return [Answer() for _ in questions.prompts]
+
+    settings = ["teachers.left.quantize=int8", "timeouts={startup: 0.05, evaluation: 0.05}"]
+    config, over = plan_run(make_config(tmp_path, models, *settings)).config, threading.Event()
+    config.output.mkdir(exist_ok=True)
+    write_document(RunFolder(config.output).manifest, {})
+    monkeypatch.setattr(TeacherClient, "solve", solve)
+    monkeypatch.setattr(quantized_teachers, "compare", lambda *_: over.wait(20))
+    with pytest.raises(RunError, match=rf"waited 0\.1 s \(timeouts\.startup and .*\) for the {awaited}"):
+        quantized_teachers.measure(config)
+    over.set()
+
+
+def test_a_reference_is_quantised_as_its_teacher_is_unless_it_is_listed(tmp_path, models):
+    def of_reference(*overrides):
+        config = make_config(tmp_path, models, "teachers.left.quantize=nf4", *overrides)
+        return config.teachers[config.teaching.references["left"]].quantize
+
+    assert of_reference(f"teachers.left.extrapolate.reference={models['student']}") == "nf4"
+    assert of_reference("teachers.left.extrapolate.reference=right") is None
+
+
+def test_a_command_quantises_an_adapters_base_if_the_config_does_for_that_adapter(tmp_path, models):
+    base, run = models["student"], RunFolder(tmp_path / "run")
+    merge = write_model(run.start / "merge-0123456789ab")
+    own, left, right = run.root / "adapter", tmp_path / "left", tmp_path / "right"
+    for adapter, trained_on in {own: merge, left: base, right: base}.items():
+        peft.LoraConfig(base_model_name_or_path=trained_on).save_pretrained(adapter)
+    teachers = [
+        f"teachers.left={{model: {base}, adapter: {left}}}",
+        f"teachers.right={{model: {right}, quantize: int8}}",
+    ]
+    config = make_config(tmp_path, models, "student.quantize=nf4", "student.lora={}", *teachers)
+    write_document(run.manifest, {"config": public_settings(config)})
+    known = KnownModels(config.student, config.teachers, config.rollout.engine)
+    found = [known.find_source(str(model))[0] for model in (own, left, right, run.model)]
+    expected = [(merge, "nf4"), (base, None), (base, "int8"), (str(run.model), None)]
+    assert [(source.model, source.quantize) for source in found] == expected
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ class Rank:
         asyncio.set_event_loop(self._loop)  # A gRPC channel binds to the loop of the thread that makes it.
         threading.Thread(target=self._loop.run_forever, name="background", daemon=True).start()
         self._record: Record | None = None
-        self._updates = config.training.updates
+        self._updates, self._is_following = config.training.updates, False
         self._turn, ranks.on_meeting = join_turns(config, "trainer", ranks.rank), self._beat
 
     def run(self, ports: Ports) -> None:
@@ -104,8 +104,12 @@ class Rank:
             remove_images(self._folder)
 
     def _beat(self) -> None:
+        """Ranks that wait for rank 0's work show no progress on their turn, since that work may hang.
+
+        Its own deadlines would then never come, because they stand still while another role waits.
+        """
         self._watchdog.beat()
-        if self._turn:
+        if self._turn and not self._is_following:
             self._turn.beat()
 
     def _open(self, ports: Ports) -> Host:
@@ -197,4 +201,8 @@ class Rank:
         self._follow(bounded)
 
     def _follow(self, work: Callable[[], Coroutine[Any, Any, Any]]) -> Sequence[bytes]:
-        return self._ranks.follow(lambda: run_coroutine_threadsafe(work(), self._loop), self._stop)
+        self._is_following = True
+        try:
+            return self._ranks.follow(lambda: run_coroutine_threadsafe(work(), self._loop), self._stop)
+        finally:
+            self._is_following = False
