@@ -137,7 +137,7 @@ async def _score(config: ResolvedConfig, demand: Demand, trace: Trace) -> None:
         count, vocabulary = TorchEngineConfig().batch_tokens // tokens, len(teacher.tokenizer.known)
         samples = (scored_sample(config, tokens, vocabulary, seed) for seed in range(count))
         queries = (Query(s.prompt, s.response, s.candidates) for s in samples if s.candidates is not None)
-        async with teacher.turn(update):
+        async with teacher.turn(update, 0):
             await _answer(teacher.engine, demand.warming[name], tokens, 0)
             await asyncio.gather(*map(teacher.engine.score, queries))
 

@@ -85,12 +85,15 @@ class Scorers:
         teaching, teacher = phase.teaching, self._teacher(phase.teaching, domain)
         teacher.top_k, teacher.alone = phase.candidates if phase.uses_teacher_top_k else 0, alone
         teacher.temperature = teaching.scoring_temperature(teacher.name, self._rules.sampling.temperature)
+        if not phase.is_warmup and teaching.teachers[teacher.name].replicas == 1:  # Others would each get only some.
+            own = (self._rules.domains[name] for name in phase.domains if teaching.routes.get(name) == teacher.name)
+            teacher.update_samples = sum(settings.samples_per_update for settings in own)
         # Only a warm-up can ask for the top K of a teacher that has none.
         if phase.uses_teacher_top_k and not teaching.may_name_top_k(teacher.name):
             return _imitating(teacher)
         scorer, settings = _with_one_stop(teacher, self._tokenizer), teaching.teachers[teacher.name]
         if settings.extrapolate and (entry := teaching.references.get(teacher.name)):
-            reference = replace(teacher, name=entry, client=self.client(entry), top_k=0)
+            reference = replace(teacher, name=entry, client=self.client(entry), top_k=0, update_samples=0)
             scorer = ExtrapolatingScorer(scorer, reference, settings.extrapolate.factor, phase.needs.normalised)
         if phase.is_warmup and not settings.has_weights and teacher.count > await teacher.client.top_k_limit():
             scorer = _imitating(teacher)

@@ -33,6 +33,7 @@ class TeacherScorer:
     context: int = UNLIMITED
     fast_paths: Mapping[str, str] = field(default_factory=dict)
     own_tokens: bool = False  # whether samples come in the teacher's tokens, so that the stop action is the teacher's
+    update_samples: int = 0  # that the teacher scores for each update, if they come together
 
     @property
     def count(self) -> int:
@@ -54,7 +55,7 @@ class TeacherScorer:
             foreign = [i for i in await self.client.stop_ids() if i not in self.tokenizer.tokens]
             stops = tuple(sorted({*self.tokenizer.stop_ids, *foreign})) if foreign else stops
         chosen, scores, ids = await self.client.score(
-            replace(sample, prompt=prompt), top_k, self.temperature, self.alone, stops
+            replace(sample, prompt=prompt), top_k, self.temperature, self.alone, stops, self.update_samples
         )
         arrays = {"teacher_logprobs": chosen}
         if top_k:

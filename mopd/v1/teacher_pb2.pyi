@@ -69,6 +69,7 @@ class ScoreRequest(_message.Message):
     ALONE_FIELD_NUMBER: _builtins.int
     TOP_K_FIELD_NUMBER: _builtins.int
     STOP_ACTION_FIELD_NUMBER: _builtins.int
+    UPDATE_SAMPLES_FIELD_NUMBER: _builtins.int
     sample_id: _builtins.str
     """For the logs. Teachers that take turns also read a training sample's update from it."""
     response: _builtins.bytes
@@ -84,6 +85,8 @@ class ScoreRequest(_message.Message):
     """On a CPU, give it a forward pass of its own, so that its scores repeat to the last bit."""
     top_k: _builtins.int
     """In place of `candidates`: the teacher names its own top K at each position."""
+    update_samples: _builtins.int
+    """How many samples of this update go to this teacher, if they are sent together. Its turn lasts until all have come."""
     @_builtins.property
     def prompt(self) -> Global___EncodedPrompt: ...
     @_builtins.property
@@ -103,10 +106,11 @@ class ScoreRequest(_message.Message):
         alone: _builtins.bool = ...,
         top_k: _builtins.int = ...,
         stop_action: _abc.Iterable[_builtins.int] | None = ...,
+        update_samples: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "prompt", b"prompt", "temperature", b"temperature"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "alone", b"alone", "candidates", b"candidates", "domain", b"domain", "prompt", b"prompt", "response", b"response", "sample_id", b"sample_id", "stop_action", b"stop_action", "teacher", b"teacher", "temperature", b"temperature", "top_k", b"top_k"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "alone", b"alone", "candidates", b"candidates", "domain", b"domain", "prompt", b"prompt", "response", b"response", "sample_id", b"sample_id", "stop_action", b"stop_action", "teacher", b"teacher", "temperature", b"temperature", "top_k", b"top_k", "update_samples", b"update_samples"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
     _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015

@@ -58,9 +58,9 @@ def brief(monkeypatch):
 
 
 @asynccontextmanager
-async def taking_turns(names, seats):
+async def taking_turns(names, seats, patience=0):
     """Yields the rota with every seat free, its device, and a function that makes one call."""
-    rota, device, models = Rota(seats), Device(seats), {}
+    rota, device, models = Rota(seats, patience=patience), Device(seats), {}
     for name in names:
 
         async def start(name=name):
@@ -69,8 +69,8 @@ async def taking_turns(names, seats):
         models[name] = await rota.add(name, start)
     await rota.release()
 
-    async def call(name, update=0, seconds=0.0):
-        async with rota.turn(models[name], update):
+    async def call(name, update=0, seconds=0.0, samples=0, teacher=""):
+        async with rota.turn(models[name], update, samples, teacher):
             await models[name].engine.work(seconds)
 
     async with asyncio.timeout(60), running(rota.run()):
@@ -101,6 +101,28 @@ async def test_a_model_keeps_its_seat_if_its_calls_come_just_after_anothers(monk
             await asyncio.sleep(0.01)
             await call("a", 2)
     assert device.order("copy") == "ab"
+
+
+@pytest.mark.parametrize("seats", [1, 2])
+@in_a_loop
+async def test_a_model_keeps_its_seat_until_each_of_its_teachers_has_had_all_its_samples(seats):
+    async with taking_turns("abc", seats, patience=600) as (_, device, call), asyncio.TaskGroup() as tasks:
+        for teacher, samples in {"first adapter": 1, "second adapter": 2}.items():
+            await call("a", 1, samples=samples, teacher=teacher)
+        for name in "bc":
+            tasks.create_task(call(name, 1, samples=1))
+        await asyncio.sleep(5 * rota_module.LINGER_SECONDS)
+        await call("a", 1, samples=2, teacher="second adapter")
+    assert [name for what, name in device.events if what == "copy"] == list("abc")
+
+
+@in_a_loop
+async def test_samples_that_never_come_hold_the_others_up_for_a_bounded_time_in_all(monkeypatch):
+    monkeypatch.setattr(rota_module, "LINGER_SECONDS", 0)
+    async with taking_turns("ab", 1, patience=0.1) as (rota, _, call), asyncio.timeout(20):
+        for update in range(1, 20):  # as on a replica that gets half of them
+            await asyncio.gather(*(call(name, update, samples=2) for name in "ab"))
+    assert rota._patience < 0.001
 
 
 @in_a_loop

@@ -12,6 +12,7 @@ from loops import in_a_loop
 from mopd.base.errors import InputError
 from mopd.engines.torch.engine import TorchEngine
 from mopd.rpc.clients import score_batches
+from mopd_rollout.gathering import Gathering
 from mopd_rollout.sampler import Sampler
 from mopd_teacher import rota
 from rig import teacher_client, teacher_service
@@ -69,15 +70,22 @@ async def test_a_teacher_may_wait_for_its_turn_longer_than_its_deadline(tmp_path
 )
 @in_a_loop
 async def test_each_is_copied_at_most_once_an_update(tmp_path, models, teachers, monkeypatch, overrides):
-    """Two replicas have room for 4 of an update's 9 prompts. One sample comes late, and one call is in flight."""
-    play = Sampler._play
+    """Two replicas have room for 4 of an update's 9 prompts, and one call is in flight.
+
+    One sample is generated late, and the first teacher's last one is also sent late.
+    """
+    play, wait = Sampler._play, Gathering.wait
 
     async def slowly(sampler, lease, *arguments):
-        await asyncio.sleep(2 * rota.LINGER_SECONDS * (lease.slot == 7))
+        await asyncio.sleep(0.3 * (lease.slot == 7))
         return await play(sampler, lease, *arguments)
 
-    monkeypatch.setattr(rota, "LINGER_SECONDS", 1.0)  # On a busy machine, this one event loop stalls for a while.
+    async def late(gathering, lease):
+        await wait(gathering, lease)
+        await asyncio.sleep(8 * rota.LINGER_SECONDS * (lease.slot == 6))
+
     monkeypatch.setattr(Sampler, "_play", slowly)
+    monkeypatch.setattr(Gathering, "wait", late)
     monkeypatch.setattr(score_batches, "CALLS", 1)
     monkeypatch.setattr(score_batches, "SAMPLES", 1)
     settings = ["placement=teacher_turns", "rollout.max_leases=2", f"rollout.address=127.0.0.1:{free_port()}"]

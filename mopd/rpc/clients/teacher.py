@@ -130,6 +130,7 @@ class TeacherClient:
         temperature: float = 1.0,
         alone: bool = False,
         stop_action: tuple[int, ...] = (),
+        update_samples: int = 0,
     ) -> tuple[Array, Array, Array]:
         """The teacher's log-probabilities of the response [T] and of the candidates [T, K], and the candidates' ids.
 
@@ -146,6 +147,7 @@ class TeacherClient:
             alone=alone,
             top_k=top_k,
             stop_action=stop_action,
+            update_samples=update_samples,
         )
         request.prompt.images[:] = [await self._with_images(image) for image in request.prompt.images]
         reply = await self._scores(request)

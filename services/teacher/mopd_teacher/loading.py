@@ -20,6 +20,9 @@ from mopd.text.tokenizer import Tokenizer
 from mopd_teacher.rota import Rota
 from mopd_teacher.teacher import Teacher, describe
 
+# The part of `timeouts.teacher` for which the other teachers' calls may be held up by one's late samples.
+PATIENCE_SHARE = 1 / 30
+
 
 def models_of(config: RunConfig, names: Sequence[str]) -> list[list[str]]:
     """The teachers, by the model that they run on. There are several models only if they take turns."""
@@ -35,7 +38,8 @@ def make_rota(config: RunConfig, names: Sequence[str], port: int) -> Rota | None
     if not _take_turns(config, names):
         return None
     prefetches = all(config.teachers[name].engine.capabilities.prefetches for name in names)
-    return Rota(2 if prefetches else 1, Holder(join_turns(config, "teacher", port or None)))
+    holder = Holder(join_turns(config, "teacher", port or None))
+    return Rota(2 if prefetches else 1, holder, config.timeouts.teacher * PATIENCE_SHARE)
 
 
 async def load_teachers(
@@ -67,7 +71,7 @@ async def load_teachers(
         for name in names:
             teachers[name] = Teacher(engine, tokenizer, answerer, description, name if served.adapters else "")
             if rota and model:
-                teachers[name].turn = partial(rota.turn, model)
+                teachers[name].turn = partial(rota.turn, model, teacher=name)
     return teachers
 
 

@@ -1,7 +1,8 @@
 """Decides which of a process's models have their weights on its device, and which of those is at work.
 
 A model whose weights are there has a *seat*. With two seats, the next model is copied in while one works. A model works
-for as long as it has calls, so calls are served in groups by model.
+for as long as it has calls, so calls are served in groups by model. It keeps its seat until it has had all of an
+update's samples, so that it is copied in only once for them.
 """
 
 import asyncio
@@ -11,14 +12,14 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import prometheus_client
 
 from mopd.base.logs import log
 from mopd.engines import Engine, Holder
 
-# A client has only so many calls in flight, and sends the rest as those end. So an idle model keeps its seat this long.
+# An idle model keeps its seat this long for calls whose number is not known, such as those of an evaluation.
 LINGER_SECONDS = 0.25
 # A call may overtake only those that came up to this long before it, so that no model starves.
 OVERTAKING_SECONDS = 30.0
@@ -42,12 +43,20 @@ class Model:
     waiting: dict[asyncio.Future[None], _Place] = field(default_factory=dict)
     calls: int = 0  # that are under way
     used_at: float = -math.inf
+    missing: dict[tuple[str, int], int] = field(default_factory=dict)  # samples yet to come, by teacher and update
+
+    @property
+    def awaits_samples(self) -> bool:
+        return any(count > 0 for count in self.missing.values())
 
 
 class Rota:
-    def __init__(self, seats: int, holder: Holder | None = None) -> None:
-        """`holder` says when the seats are the teachers' at all, if they take turns with the other roles."""
-        self._seats, self.holder = seats, holder or Holder()
+    def __init__(self, seats: int, holder: Holder | None = None, patience: float = 0) -> None:
+        """`holder` says when the seats are the teachers' at all, if they take turns with the other roles.
+
+        An idle model waits up to `patience` seconds for samples that are late.
+        """
+        self._seats, self.holder, self._patience = seats, holder or Holder(), patience
         self.holder.tenants.append(self)
         self._models: list[Model] = []
         self._seated: list[Model] = []
@@ -75,8 +84,14 @@ class Rota:
         return model
 
     @asynccontextmanager
-    async def turn(self, model: Model, update: int = 0) -> AsyncIterator[None]:
-        """Waits until the model's engine may be called. The calls of one `update` never have to yield to each other."""
+    async def turn(self, model: Model, update: int = 0, samples: int = 0, teacher: str = "") -> AsyncIterator[None]:
+        """Waits until the model's engine may be called. The calls of one `update` never have to yield to each other.
+
+        `samples` is how many calls the update makes to this `teacher` of the model's, if that is known.
+        """
+        if update and samples:
+            model.missing[teacher, update] = model.missing.get((teacher, update), samples) - 1
+            _keep_latest(model.missing)
         async with self.holder.held(), self._queued(model, update):
             yield
 
@@ -84,8 +99,7 @@ class Rota:
     async def _queued(self, model: Model, update: int) -> AsyncIterator[None]:
         admitted, now = asyncio.get_running_loop().create_future(), time.monotonic()
         model.waiting[admitted] = _Place(self._updates.setdefault(update, now) if update else now, now, update)
-        if len(self._updates) > REMEMBERED_UPDATES:
-            del self._updates[next(iter(self._updates))]
+        _keep_latest(self._updates)
         self._changed.set()
         try:
             await admitted
@@ -104,11 +118,11 @@ class Rota:
                 due, pause = self._due(), None
                 if not self._copying and (following := next((m for m in due if m not in self._seated), None)):
                     idle = (model for model in self._seated if not model.calls and model not in due)
-                    leaving = min(idle, key=lambda model: model.used_at, default=None)
+                    leaving = min(idle, key=lambda model: (model.awaits_samples, model.used_at), default=None)
                     if len(self._seated) < self._seats:
                         self._copying = tasks.create_task(self._seat(following))
-                    elif leaving and (pause := _lingering(leaving, following)) <= 0:
-                        self._seated.remove(leaving)
+                    elif leaving and (pause := self._lingering(leaving, following)) <= 0:
+                        self._unseat(leaving)
                         self._copying, pause = tasks.create_task(self._seat(following, leaving)), None
                 with suppress(TimeoutError):
                     async with asyncio.timeout(pause):
@@ -144,6 +158,16 @@ class Rota:
                 admitted.set_result(None)
         return True
 
+    def _lingering(self, idle: Model, following: Model) -> float:
+        """For how much longer an idle model keeps its seat. Its calls may be behind those of the `following` one."""
+        seconds = max(LINGER_SECONDS, self._patience * idle.awaits_samples)
+        return max(idle.used_at, min(following.waiting.values()).came) + seconds - time.monotonic()
+
+    def _unseat(self, model: Model) -> None:
+        if model.awaits_samples:  # They are lost, or another replica has them. Such waits must not add up.
+            model.missing, self._patience = dict.fromkeys(model.missing, 0), self._patience / 2
+        self._seated.remove(model)
+
     async def _seat(self, model: Model, leaving: Model | None = None) -> None:
         start, updates = time.monotonic(), {place.update for place in model.waiting.values()} - {0}
         with self.holder.copying():
@@ -159,6 +183,6 @@ class Rota:
         self._changed.set()
 
 
-def _lingering(idle: Model, following: Model) -> float:
-    """For how much longer an idle model keeps its seat. Its calls may be just behind those of the `following` one."""
-    return max(idle.used_at, min(following.waiting.values()).came) + LINGER_SECONDS - time.monotonic()
+def _keep_latest(by_update: dict[Any, Any]) -> None:
+    if len(by_update) > REMEMBERED_UPDATES:
+        del by_update[next(iter(by_update))]

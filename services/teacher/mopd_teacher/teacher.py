@@ -39,8 +39,8 @@ class Teacher:
     description: pb.DescribeResponse
     adapter: str = ""
     scored: int = 0  # samples so far
-    # Given the update that a call is for, or 0, it waits until the engine may be called.
-    turn: Callable[[int], AbstractAsyncContextManager[object]] = nullcontext
+    # It waits until the engine may be called. It takes the call's update and `update_samples`, or 0 for either.
+    turn: Callable[[int, int], AbstractAsyncContextManager[object]] = lambda *_: nullcontext()
 
     async def score(self, request: pb.ScoreRequest) -> pb.ScoreResponse:
         if max(len(request.sample_id), len(request.domain)) > limits.NAME_CHARACTERS:
@@ -51,7 +51,7 @@ class Teacher:
             temperature = request.temperature if request.HasField("temperature") else 1.0
             stops = tuple(request.stop_action)
             query = Query(prompt, response, candidates, temperature, self.adapter, request.alone, request.top_k, stops)
-            async with self.turn(update_of(request.sample_id) or 0):
+            async with self.turn(update_of(request.sample_id) or 0, request.update_samples):
                 chosen, scores, ids = await self.engine.score(query)
         except REFUSALS as error:
             log.warning("refused", **sample_fields(request.sample_id, request.domain), cause=str(error))
@@ -64,7 +64,7 @@ class Teacher:
 
     async def solve(self, request: pb.SolveRequest) -> pb.SolveResponse:
         """It keeps its turn through whole episodes, which would otherwise cost a copy for each reply."""
-        async with self.turn(request.update):
+        async with self.turn(request.update, 0):
             return pb.SolveResponse(answers=await self.answerer.answer(request.questions, self.adapter))
 
     def encode(self, request: pb.EncodeRequest) -> pb.EncodeResponse:
