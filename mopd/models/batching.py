@@ -3,17 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from mopd.base.system import usable_cores
-
 T = TypeVar("T")
-
-PASS_TOKENS_PER_CORE = 512
-
-
-def on_cpu(budget: int) -> int:
-    """The part of a pass's budget of tokens that is worth using. A larger pass takes more memory and is no faster."""
-    return min(budget, PASS_TOKENS_PER_CORE * max(2, usable_cores()))
-
 
 # A pass has a fixed cost, so a little padding is cheaper than one more pass.
 FREE_PADDING_TOKENS = 64

@@ -15,7 +15,7 @@ from mopd import hub
 from mopd.base.arrays import Array
 from mopd.base.errors import InputError
 from mopd.base.logs import log
-from mopd.base.system import GPUS_VARIABLE
+from mopd.base.system import GPUS_VARIABLE, usable_cores
 from mopd.models import cores, devices, fast_paths, longrope
 from mopd.models.architecture import Architecture
 from mopd.models.batch import Answered, Batch, Pair
@@ -34,6 +34,7 @@ T = TypeVar("T")
 
 # How many logits exist at one time.
 CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**27}
+PASS_TOKENS_PER_CORE = 512
 # What a layer of an unknown kind holds in a pass, in values for each token and unit of width.
 ACTIVATIONS = 20
 # The logit of an id that the tokenizer skips. It is finite so that probability times log-probability is 0, not NaN.
@@ -206,6 +207,12 @@ class CausalModel:
         """The hidden state that predicts each response token, for one response after another: [sum of T, H]."""
         assert batch.wanted is not None
         return self.forward(batch)[0].flatten(0, 1).index_select(0, batch.wanted)
+
+    def pass_tokens(self, budget: int, is_fixed: bool) -> int:
+        """The part of a pass's budget that is worth using. On a CPU, a larger pass takes more memory for no gain."""
+        if is_fixed or not self.suits_cpu:
+            return budget
+        return min(budget, PASS_TOKENS_PER_CORE * max(2, usable_cores()))
 
     def micro_batches(self, items: Iterable[T], tokens: Callable[[T], Prompt], budget: int) -> list[list[T]]:
         """Groups items into batches, each of at most `budget` tokens."""

@@ -25,7 +25,7 @@ from mopd.engines.torch.packed_decoding import PackedDecoder
 from mopd.engines.torch.past_turns import PastTurns
 from mopd.engines.torch.trials import STATIC, best_decoder
 from mopd.hub import load_module
-from mopd.models import batching, cores, fast_paths, lora, quantization, ranking, stops
+from mopd.models import cores, fast_paths, lora, quantization, ranking, stops
 from mopd.models.kernels import fused_layers, prepacked
 from mopd.models.model import CausalModel, limit_memory, pick_device
 from mopd.models.parking import Parking
@@ -53,9 +53,8 @@ class TorchEngine:
         )
         self._rows = ServedRows(model.module) if served.lora else None
         self._adapter = ""
-        self.progress, self._pass_tokens = 0, config.batch_tokens
-        if model.suits_cpu and "batch_tokens" not in config.model_fields_set:
-            self._pass_tokens = batching.on_cpu(self._pass_tokens)
+        self.progress = 0
+        self._pass_tokens = model.pass_tokens(config.batch_tokens, "batch_tokens" in config.model_fields_set)
         if served.reports_routes:
             model.routers.watch()
         # Compiled code and CUDA graphs are tied to one adapter's weights. Teachers seldom generate, so they keep no

@@ -77,9 +77,9 @@ class Learner:
         self._costs = flops.Costs.of(student.model.architecture)
         self._flops = 0.0  # of this update's passes, on all ranks
         self._peak = cores.teams(self._ranks.count) * flops.peak_rate(self._ranks.device, student.compute)
-        self._domains, self._pass_tokens = list(shares), training.micro_batch_tokens
-        if student.model.suits_cpu and self._ranks.count == 1 and "micro_batch_tokens" not in training.model_fields_set:
-            self._pass_tokens = batching.on_cpu(self._pass_tokens)
+        is_fixed = "micro_batch_tokens" in training.model_fields_set or self._ranks.count > 1
+        self._domains = list(shares)
+        self._pass_tokens = student.model.pass_tokens(training.micro_batch_tokens, is_fixed)
         self.optimizer = make_optimizer(training, student.parameters)
         self._size = 0.0  # the norm of the weights after the last update
         self.before_change: Callable[[], object] = lambda: None  # called before an update first changes the weights
