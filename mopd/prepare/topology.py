@@ -107,6 +107,12 @@ class Topology:
         return [role.teachers for role in self.roles if role.models]
 
     @property
+    def loads(self) -> int:
+        """The most teachers that one process may load in turn before it serves. Each gets the default `startup`."""
+        in_turn = (role for role in self.roles if len(role.models) > 1 or self.placement == "turns")
+        return max([1, *(len(role.teachers) for role in in_turn)])
+
+    @property
     def roles(self) -> list[Role]:
         """The trainer, then any rollout, and then the teachers."""
         training = self.training

@@ -64,6 +64,10 @@ def compare(tree, folder):
     written = config_in(documents, folder)
     assert written == config and written.model_dump(exclude_unset=True) == config.model_dump(exclude_unset=True)
     assert in_pods(documents) == on_one_machine(config, folder)
+    loads = 1 if config.is_set("timeouts.startup") else Topology.of(config).loads
+    (job,) = (each for each in of_kind(documents, "Job").values() if component(each) == "trainer")
+    arguments = argument_parser("trainer").parse_known_args(job["spec"]["template"]["spec"]["containers"][0]["args"])[0]
+    assert config_in(documents, folder, arguments.overrides).timeouts.startup == loads * config.timeouts.startup
     return config, documents
 
 
@@ -177,6 +181,11 @@ CASES = {
     "adapters on two bases": (each_with_a_domain(a=LEFT, b=RIGHT | {"model": "org/other"}), "a b"),
     "adapters with other settings": (each_with_a_domain(a=LEFT, b=RIGHT | {"engine": {"kept_tokens": 0}}), "a b"),
     "equal references": (each_with_a_domain(a=beyond(), b=beyond(factor=2)), "a b a-reference+b-reference"),
+    "references in two formats": (
+        each_with_a_domain(a=beyond() | {"quantize": "nf4"}, b=beyond()),
+        "a b a-reference b-reference",
+    ),
+    "adapters that take turns with a model": (each_with_a_domain(TEACHER_TURNS, a=LEFT, b=RIGHT, c={}), "a+b+c"),
     "two references": (each_with_a_domain(a=beyond(), b=beyond("org/other")), "a b a-reference b-reference"),
     "extrapolated adapters": (
         each_with_a_domain(a=LEFT | beyond(), b=RIGHT | beyond(factor=1.25)),

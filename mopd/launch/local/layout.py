@@ -44,7 +44,7 @@ class Layout:
     others: list[Service]
     config: Path  # where the services read the run's config
     overrides: list[str]  # what that file must add to it, such as their addresses
-    loads: int = 1  # the most models that one process loads, one after another, before it serves
+    loads: int = 1  # the topology's
 
     def write_config(self, config: RunConfig) -> None:
         tree, home = config.model_dump(mode="json", exclude_unset=True), self.config.parent
@@ -125,7 +125,7 @@ def lay_out(topology: Topology, logs: Path, scratch: Path, gpu_count: int, shutd
     environment |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"} if alone else {}
     ranks = {f"trainer-{number}": logs / f"trainer-{number}.log" for number in range(count)}
     trainer = Service("trainer", command, port, logs / "torchrun.out", scratch / "trainer", environment, ranks, alone)
-    return Layout(trainer, others, config, overrides, max(len(role.models) or 1 for role in topology.roles))
+    return Layout(trainer, others, config, overrides, topology.loads)
 
 
 def _process_names(role: Role) -> list[str]:
