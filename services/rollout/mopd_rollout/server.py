@@ -3,7 +3,8 @@
 import asyncio
 import os
 import socket
-from contextlib import closing
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
 from dataclasses import replace
 from functools import partial
 
@@ -48,17 +49,10 @@ class RolloutService:
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         wanted, exact = request.weights, request.HasField("weights")
-        try:
+        async with _refusing(InputError, context):
             self._answerer.check(request.questions)
-        except InputError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        await self._wait_for(wanted, exact, context)
-        try:
+            await self._wait_for(wanted, exact, context)
             answers = await self._answerer.answer(request.questions)
-        except InputError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        except AwayError as error:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         if exact and any((unpack(answer.versions, INT) != wanted.version).any() for answer in answers):
             await _refuse_replaced(wanted, context)
         return pb.GenerateResponse(answers=answers)
@@ -66,13 +60,9 @@ class RolloutService:
     async def Read(self, request: pb.ReadRequest, context: Context) -> pb.ReadResponse:
         exact = request.HasField("weights")
         await self._wait_for(request.weights, exact, context)
-        try:
+        async with _refusing(ValueError, context):
             prompt, response = sent_prompt(request.prompt, request.images), unpack(request.response, INT)
             logprobs, *_ = await self._engine.score(Query(prompt, response, np.zeros((len(response), 0), np.int32)))
-        except ValueError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        except AwayError as error:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         await self._wait_for(request.weights, exact, context)
         return pb.ReadResponse(logprobs=pack(logprobs, FLOAT))
 
@@ -84,6 +74,16 @@ class RolloutService:
             await context.abort(grpc.StatusCode.NOT_FOUND, f"waited {self._patience:g} s for version {wanted.version}")
         if exact and (held.version != wanted.version or wanted.incarnation not in (0, held.incarnation)):
             await _refuse_replaced(wanted, context)
+
+
+@asynccontextmanager
+async def _refusing(invalid: type[Exception], context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except invalid as error:
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+    except AwayError as error:
+        await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
 
 
 async def _refuse_replaced(wanted: Weights, context: Context) -> None:
