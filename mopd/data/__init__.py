@@ -1,5 +1,6 @@
 """Reads prompts and SFT conversations from files, folders and Hub data sets, here or at a URL."""
 
+import os
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -51,14 +52,19 @@ def image_digests(domains: Mapping[str, DomainConfig], keys: Iterable[str]) -> d
     return found
 
 
-def image_files(domain: DomainConfig, source: files.Source, split: str) -> dict[Path, bool]:
-    """The local files of the images in a source, and whether a row names each by an absolute path. None is fetched."""
-    found: dict[Path, bool] = {}
+def image_files(domain: DomainConfig, source: files.Source, split: str) -> set[tuple[Path, Path | None]]:
+    """The local files of the images in a source. None is fetched.
+
+    Each comes with the folder that a row's path has reached after any `..`, or with None if that path is absolute.
+    """
+    found = set[tuple[Path, Path | None]]()
 
     def note(text: str, file: str) -> Image:
         if isinstance(path := locate(text, file), Path):
             find(text, file, fetches=False)  # Only an image is uploaded, whatever file a row names.
-            found[path] = found.get(path, False) or text.strip().startswith(("/", "file://"))
+            named = Path(os.path.normpath(text.strip().removeprefix("file://")))
+            depth = sum(part != ".." for part in named.parts)
+            found.add((path, None if named.is_absolute() else path.parents[depth - 1]))
         return Image("", b"")
 
     reader = Reader(

@@ -257,6 +257,9 @@ def test_images_are_uploaded_with_their_rows(tmp_path):
 
     (tmp_path / "rows").mkdir()
     assert shipped(dog.data_url(), f"../{PATHS[0]}") == [PATHS[0], "rows/a.jsonl"]
+    (tmp_path / "rows/b.png").write_bytes(CAT)
+    assert shipped("b.png", dog.data_url()) == ["a.jsonl", "b.png"]
+    assert shipped("../rows/b.png", dog.data_url()) == ["rows/a.jsonl", "rows/b.png"]  # It must be in a `rows` there.
     assert shipped("https://example.invalid/a.png", cat.data_url()) == ["a.jsonl"]
     with pytest.raises(InputError, match="pods cannot reach; write its path relative"):
         shipped(str(tmp_path / PATHS[0]))

@@ -111,8 +111,11 @@ def model_bundle(folder: Path, base: Callable[[], str] | None = None) -> Bundle:
     return Bundle(root, paths, withheld, base)
 
 
-def data_bundle(source: str | DatasetConfig, split: str, images: Collection[Path] = ()) -> Bundle:
-    """The files that a run reads for this split, those that describe them, and the `images` that their rows name."""
+def data_bundle(source: str | DatasetConfig, split: str, images: Collection[tuple[Path, Path]] = ()) -> Bundle:
+    """The files that a run reads for this split, those that describe them, and the `images` that their rows name.
+
+    Each image comes with the highest folder on the way to it, which the bundle must span.
+    """
     from mopd.data import files, folders  # They bring Arrow, which most of the cluster's commands do without.
 
     paths = [Path(file) for file in files.expand(source, split)]
@@ -122,7 +125,8 @@ def data_bundle(source: str | DatasetConfig, split: str, images: Collection[Path
         indexes = (folders.SAVED_SPLITS, folders.SAVED_SPLIT, f"*/{folders.SAVED_SPLIT}")
         paths += [path for pattern in indexes for path in named.glob(pattern)]
     root = next(folder for folder in (named, *named.parents) if folder.is_dir())
-    return Bundle(Path(os.path.commonpath([root, *images])), [*paths, *images])
+    root = Path(os.path.commonpath([root, *(top for _, top in images)]))
+    return Bundle(root, [*paths, *(image for image, _ in images)])
 
 
 def code_bundle(file: Path) -> Bundle:

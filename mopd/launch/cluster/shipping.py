@@ -98,16 +98,16 @@ class Shipment:
             shared.root, shared.paths = min(shared.root, bundle.root), sorted({*shared.paths, *bundle.paths})
         return partial(self.bundles.setdefault(title, bundle).address, path)
 
-    def _images(self, domain: DomainConfig, source: str | DatasetConfig, split: str) -> list[Path]:
+    def _images(self, domain: DomainConfig, source: str | DatasetConfig, split: str) -> list[tuple[Path, Path]]:
         """Those to upload. A row is not rewritten, so an absolute path must be the same in the pods."""
         from mopd.data import image_files  # It brings Arrow, which most of the cluster's commands do without.
 
         found = image_files(domain, source, split)
-        for path in (path for path in found if found[path] and _mounted(path, self._volumes) != str(path)):
+        for path in sorted(path for path, top in found if not top and _mounted(path, self._volumes) != str(path)):
             raise InputError(
                 f"a row names the image {path}, which pods cannot reach; write its path relative to the data file"
             )
-        return [path for path in found if not found[path]]
+        return [(path, top) for path, top in found if top]
 
     def _model(self, name: str, path: Path) -> Callable[[], str]:
         """Of a run's folder, only the model is taken. An adapter that stands for a model brings its base."""
