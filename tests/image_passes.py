@@ -63,7 +63,7 @@ def conversations(folder):
         turn("<image>What is in it?", "Noise", wide),
         turn("Is <image> like\n<image>", "No", turned, clear),
         turn("Hi", "Hello") + turn("And <image>?", "Yes", turned) + turn("<image>", "Too", other),
-        turn("Say something long, with no picture at all.", "Here it is, at some length."),
+        turn("Say something long with no picture at all.", "Here it is: at some length."),
     ]
 
 

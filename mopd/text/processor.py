@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from mopd.base.arrays import Array
 from mopd.base.errors import InputError
 from mopd.config import ModelConfig
 from mopd.data.images import Image
-from mopd.hub import load_model_config, reading
+from mopd.hub import find_file, load_model_config, reading
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 # Of the ids that a config may name, those that a model or a server would replace with an image or a video.
 PLACEHOLDERS = ("image_token_id", "video_token_id", "boi_token_id")
 KEPT_SIZES = 4096
+PROCESSOR_CONFIG, PROCESSOR_TEMPLATE = "processor_config.json", "chat_template.json"
 
 
 class Expansion(NamedTuple):
@@ -33,7 +35,7 @@ class Expansion(NamedTuple):
 
 
 class Processor:
-    """It reads its files when it is first used, so a run on text never does."""
+    """It is loaded for the first image, so a run on text never loads it."""
 
     def __init__(self, source: ModelConfig, model: Any) -> None:
         self.name, self.settings = source.model, source.processor or {}
@@ -50,6 +52,15 @@ class Processor:
         if self.token_id is None or not getattr(inner, "image_token", None):
             raise InputError(f"{self.name} has no token that stands for an image, so mopd can give it only text")
         return inner
+
+    def own_template(self) -> str | None:
+        """The chat template that earlier transformers kept apart from the tokenizer's. Later files are read by both."""
+        with reading("processor of", self.name):
+            files = (
+                find_file(self.name, self._source.revision, file) for file in (PROCESSOR_CONFIG, PROCESSOR_TEMPLATE)
+            )
+            templates = (json.loads(Path(file).read_bytes()).get("chat_template") for file in files if file)
+            return next(filter(None, templates), None)
 
     @property
     def placeholder(self) -> str:

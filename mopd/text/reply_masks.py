@@ -1,6 +1,5 @@
 """A conversation's tokens under a chat template, and which of them the assistant says."""
 
-import copy
 import json
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -28,16 +27,12 @@ class ReplyMasks:
         self._inner, self._template, self._stop_ids, self._encode = tokenizer, template, stop_ids, encode
         self._encode_with_places, self._special = encode_with_places, set(tokenizer.added_tokens_decoder)
 
-    def under(self, template: ChatTemplate) -> "ReplyMasks":
-        other = copy.copy(self)
-        other._template = template
-        return other
-
     def encode(self, messages: Messages) -> tuple[list[int], Array]:
         """Tokenises the whole text at once. Tokenising it in pieces would give different tokens than serving does."""
         rendering = self._template.conversation(messages)
         ids, token_at = self._encode_with_places(rendering.text, images_of(messages))
         marks = self._template.marks(messages) if rendering.is_plain and BREAK not in rendering.text else None
+        marks = marks and [0] * (len(ids) - len(marks)) + marks  # for a token that a processor puts first
         mask, replies, end = np.zeros(len(ids) + 1, bool), rendering.replies, 0
         for reply, following in zip(replies, [*replies[1:], None], strict=True):
             done, start, said = end, max(end, token_at(reply.start)), token_at(reply.said)

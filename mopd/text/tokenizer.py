@@ -1,10 +1,9 @@
 """A model's tokens: which ids it has, where it stops, and how rows become ids."""
 
-import copy
 import os
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any
@@ -30,6 +29,7 @@ from mopd.v1.teacher_pb2 import DescribeResponse
 
 UNLIMITED = 2**31 - 1
 OPENING = 16  # So many tokens at the end of a prompt hold any `<think>` there, and the spaces after it.
+LONE_MARK = f"the row has an `{MARK}` mark and no image, so it is text; if it has one, set `fields.images`"
 
 
 class TooLongError(ValueError):
@@ -52,12 +52,13 @@ class Tokenizer:
         self._own_stops = [self.inner.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
         positions = getattr(text, "max_position_embeddings", None) or 0
         self.context: int = positions if positions > 0 else UNLIMITED
+        self.sees_images, self.processor = has_vision(model), Processor(source, model)
+        if self.sees_images and not source.tokenizer:  # Its processor writes every conversation that it is served.
+            self.inner.chat_template = self.processor.own_template() or self.inner.chat_template
         self.chat_template = str(self.inner.chat_template or "")
         self.template = ChatTemplate(self.inner, self.name, sampling.chat_template_args)
         self.template_args = sampling.chat_template_args
         self.response_template: dict[str, Any] | None = getattr(self.inner, "response_template", None)
-        self.sees_images, self.processor = has_vision(model), Processor(source, model)
-        self._is_borrowed = bool(source.tokenizer)
         # The ids that stand for an image. A model never samples them, although they keep their probabilities.
         self.unsampled = sorted(self.processor.reserved_ids & self.tokens.keys()) if self.sees_images else []
         self.set_stops(sampling)
@@ -100,11 +101,13 @@ class Tokenizer:
     def encode_prompt(self, prompt: str | Messages) -> Array:
         messages = self._results_as_text(as_messages(prompt))
         self._check_messages(messages)
-        if images := images_of(messages):
-            ids = np.array(self._encode_with_places(self._template_for(messages).prompt(messages), images)[0], np.int32)
+        images = images_of(messages)
+        if not self._is_templated(messages):
+            ids = np.array(self._encode(self._join(messages), first=True), np.int32)
         else:
-            text = self.template.prompt(messages) if self._is_templated(messages) else self._join(messages)
-            ids = np.array(self._encode(text, first=True), np.int32)
+            text = self.template.prompt(messages)
+            own = self._encode(self.processor.expand(text, images)[0] if images else text)
+            ids = np.array(self._start_for(own) + own, np.int32)
         if not ids.size:
             raise ValueError("the prompt has no tokens")
         self.check_ids(ids)
@@ -115,13 +118,10 @@ class Tokenizer:
         """Token ids, and a mask that is true on what the assistant says, its end-of-turn token included."""
         messages = self._results_as_text(_through_last_reply(messages))
         self._check_messages(messages)
-        if images := images_of(messages):
-            ids, mask = self._masks.under(self._template_for(messages)).encode(messages)
-        else:
-            ids, mask = self._masks.encode(messages) if self._is_templated(messages) else self._encode_text(messages)
+        ids, mask = self._masks.encode(messages) if self._is_templated(messages) else self._encode_text(messages)
         length = len(mask) - int(mask[::-1].argmax())
         self.check_ids(kept := np.array(ids[:length], np.int32))
-        self.check_images(kept, images)
+        self.check_images(kept, images_of(messages))
         return kept, mask[:length]
 
     def check_images(self, ids: Array, images: Sequence[Image]) -> None:
@@ -134,44 +134,22 @@ class Tokenizer:
         if not self.sees_images:
             raise ValueError(f"it has images, and {self.processor.name} reads only text; use a model that sees images")
 
-    def _template_for(self, messages: Messages) -> ChatTemplate:
-        if not images_of(messages):
-            return self.template
-        self._require_tower()
-        if getattr(messages, "untemplated", False) or not self._image_template:
-            raise ValueError(f"images need a chat template of {self.name}, which says where they go")
-        return self._image_template
-
-    @cached_property
-    def _image_template(self) -> ChatTemplate | None:
-        """The processor's, which some models keep apart from their tokenizer's."""
-        inner = copy.copy(self.inner)
-        if not self._is_borrowed:
-            inner.chat_template = self.processor.inner.chat_template or inner.chat_template
-        return ChatTemplate(inner, self.name, self.template_args) if inner.chat_template else None
-
     def _check_messages(self, messages: Messages) -> None:
         _check_length(sum(len(message["content"]) for message in messages))  # before a template works on them
+        if images_of(messages):
+            self._require_tower()
+            if not self._is_templated(messages):
+                raise ValueError(f"images need a chat template of {self.name}, which says where they go")
         self.frame.refuse_twice(messages)
 
     def cautions(self, messages: Messages, has_reply: bool) -> list[str]:
         """Returns warnings about messages that the model can read, but probably not as the user intended."""
-        found = list(self._image_cautions(messages)) if self.sees_images else []
+        is_marked = self.sees_images and not images_of(messages) and any(MARK in m["content"] for m in messages)
+        found = [LONE_MARK] * is_marked
         if not self._is_templated(messages):
             return found
         read = _through_last_reply(messages) if has_reply else messages
-        return [*found, *self._template_for(messages).losses(read, has_reply)]
-
-    def _image_cautions(self, messages: Messages) -> Iterator[str]:
-        if images_of(messages):
-            ids = self._encode(self._template_for(messages).prompt(as_messages("Hello.")))
-            if self._start_for(ids) + ids != self.encode_prompt("Hello.").tolist():
-                yield (
-                    f"the processor of {self.name} writes this row, and its tokenizer writes any row that has no image "
-                    "in another way; when you serve the model, tokenise those with the tokenizer too"
-                )
-        elif any(MARK in message["content"] for message in messages):
-            yield f"the row has an `{MARK}` mark and no image, so it is text; if it has one, set `fields.images`"
+        return [*found, *self.template.losses(read, has_reply)]
 
     def _encode_text(self, messages: Messages) -> tuple[list[int], Array]:
         reply, given = messages[-1]["content"], messages[-1].get(GIVEN, 0)
@@ -292,7 +270,7 @@ class Tokenizer:
         return pieces
 
     def _is_templated(self, messages: Messages) -> bool:
-        return bool(self.chat_template or images_of(messages)) and not getattr(messages, "untemplated", False)
+        return bool(self.chat_template) and not getattr(messages, "untemplated", False)
 
     def _join(self, messages: Messages) -> str:
         """With no template: any system message, an empty line, the prompt, and any opening words of the reply."""
@@ -328,12 +306,14 @@ class Tokenizer:
         added = self.inner("a", return_special_tokens_mask=True)["special_tokens_mask"]
         return len(list(takewhile(bool, reversed(added)))) if not all(added) else 0
 
-    def _encode_with_places(self, text: str, images: Sequence[Image] = ()) -> Placed:
-        if images:
-            text, moved = self.processor.expand(text, images)
-            ids, token_at = self._encode_with_places(text)
-            start = self._start_for(ids)
-            return start + ids, lambda place: len(start) + token_at(moved(place))
+    def _encode_with_places(self, text: str, images: Sequence[Image]) -> Placed:
+        """For the text of a whole conversation."""
+        text, moved = self.processor.expand(text, images) if images else (text, int)
+        ids, token_at = self._place(text)
+        start = self._start_for(ids)
+        return start + ids, lambda place: len(start) + token_at(moved(place))
+
+    def _place(self, text: str) -> Placed:
         if not self.inner.is_fast or BREAK in text:
             ids = self._encode(text)
             return ids, lambda place: len(os.path.commonprefix([ids, self._encode(text[:place])]))  # noqa: RUF071
@@ -343,8 +323,12 @@ class Tokenizer:
 
     def _start_for(self, ids: list[int]) -> list[int]:
         """Unlike a tokenizer, a processor adds the beginning-of-text token if its template has not."""
+        return self._processors_start if ids and ids[:1] != self._processors_start else []
+
+    @cached_property
+    def _processors_start(self) -> list[int]:
         bos = self.inner.bos_token_id
-        return [bos] if self.inner.encode("a")[0] == bos != ids[0] else []
+        return [bos] if self.sees_images and self.inner.encode("a")[:1] == [bos] else []
 
     def end_of_text(self) -> int:
         if not self.stop_ids:

@@ -27,7 +27,6 @@ from vision_models import IMAGE, TESTED, Plain, write_seeing
     ids=str,
 )
 def test_sfts_loss_and_gradient_are_those_of_plain_transformers(seeing, pictured, kind, settings):
-    pictured = pictured[:-1] if kind == "llava" else pictured  # For text alone, its tokenizer and its processor differ.
     samples, plain = samples_of(seeing / kind, pictured), Plain(seeing / kind)
     changes, loss = step(seeing / kind, samples, *settings)
     total = sum(sample.active_tokens for sample in samples)
@@ -53,7 +52,7 @@ def test_an_engine_samples_and_scores_as_plain_transformers(seeing, pictured, mo
         Plain(seeing / kind),
     )
     assert isinstance(engine._decoder, packed_decoding.PackedDecoder) == (way != "general")
-    asked = [chat[:-1] for chat in (pictured[:-1] if kind == "llava" else pictured)]
+    asked = [chat[:-1] for chat in pictured]
     prompts = [make_prompt(chat, load_tokenizer(str(seeing / kind))) for chat in asked]
 
     async def answer(seed, prompt):

@@ -1,5 +1,8 @@
 """The ids of messages with images, against each family's own processor."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -13,13 +16,13 @@ from mopd.models.stored.model_files import copy_model_files
 from mopd.samples.prompt import make_prompt
 from mopd.text.tokenizer import Tokenizer
 from support import load_engine, load_tokenizer
-from vision_models import IMAGE, TESTED, Plain
+from vision_models import BOS, IMAGE, TESTED, Plain
 
 
 @pytest.mark.parametrize("kind", TESTED)
 def test_ids_are_those_of_the_models_own_processor(seeing, pictured, kind):
     tokenizer, plain = load_tokenizer(str(seeing / kind)), Plain(seeing / kind)
-    for chat in pictured[:-1]:
+    for chat in pictured:
         prompt = tokenizer.encode_prompt(chat[:-1])
         assert prompt.tolist() == plain.inputs(chat[:-1])["input_ids"][0].tolist()
         ids, mask = tokenizer.encode_conversation(chat)
@@ -83,9 +86,19 @@ def test_a_row_of_text_may_spell_the_image_token(seeing, kind, token):
     assert ["and no image" in caution for caution in tokenizer.cautions(chat, False)] == [True] * (token == "<image>")
 
 
-@pytest.mark.parametrize("kind", TESTED)
-def test_it_warns_exactly_if_the_processor_would_write_rows_of_text_in_another_way(seeing, pictured, kind):
-    tokenizer, text = load_tokenizer(str(seeing / kind)), pictured[-1][:1]
-    differs = tokenizer.encode_prompt(text).tolist() != Plain(seeing / kind).inputs(text)["input_ids"][0].tolist()
-    assert len(tokenizer.cautions(pictured[0][:1], False)) == differs == (kind == "llava")
-    assert not tokenizer.cautions(text, False)
+@pytest.mark.parametrize("tokenizers", [None, "{{ messages[0].content }}"])
+def test_rows_of_text_take_the_template_that_only_the_processor_has(tmp_path, seeing, pictured, tokenizers):
+    """As in LLaVA's first files, it marks the replies, and leaves the first token to the processor."""
+    shutil.copytree(seeing / "llava", tmp_path, dirs_exist_ok=True)
+    turn = "{{ m.role }}:{% if m.role == 'user' %}{{ m.content[0].text }}{% else %}{% generation %}"
+    turn += "{{ m.content[0].text }}<eos>{% endgeneration %}{% endif %}"
+    template = "{% for m in messages %}" + turn + "{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    (tmp_path / "chat_template.jinja").unlink()
+    if tokenizers:
+        (tmp_path / "chat_template.jinja").write_text(tokenizers)
+    tokenizer, plain, chat = load_tokenizer(str(tmp_path)), Plain(tmp_path), pictured[-1]
+    assert tokenizer.encode_prompt(chat[0]["content"]).tolist() == plain.inputs(chat[:1])["input_ids"][0].tolist()
+    ids, mask = tokenizer.encode_conversation(chat)
+    assert ids[0] == BOS and ids.tolist() == plain.inputs(chat)["input_ids"][0].tolist()
+    assert tokenizer.inner.decode(ids[mask]) == chat[1]["content"] + "<eos>"

@@ -14,15 +14,14 @@ from transformers.dynamic_module_utils import get_relative_imports
 
 from mopd import hub
 from mopd.config import ModelConfig
-from mopd.text.processor import Processor
+from mopd.text.processor import PROCESSOR_CONFIG, PROCESSOR_TEMPLATE, Processor
 from mopd.text.tokenizer import Tokenizer
 
 CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG = "config.json", "generation_config.json", "tokenizer_config.json"
 # A tokenizer's class may name further files. Those of earlier classes are here, since today's may not know them.
 TOKENIZER_FILES = {TOKENIZER_CONFIG, "tokenizer.json", "special_tokens_map.json", "added_tokens.json"}
 TOKENIZER_FILES |= {"chat_template.jinja", "vocab.json", "merges.txt", "tokenizer.model", "tekken.json"}
-PROCESSOR_CONFIG, IMAGE_CONFIG = "processor_config.json", "preprocessor_config.json"
-PROCESSOR_TEMPLATE = "chat_template.json"
+IMAGE_CONFIG = "preprocessor_config.json"
 PROCESSOR_FILES = (IMAGE_CONFIG, "video_preprocessor_config.json", PROCESSOR_CONFIG, PROCESSOR_TEMPLATE)
 
 
