@@ -32,11 +32,6 @@ def is_shared_through(folder: Path) -> bool:
     return _shared == folder
 
 
-def remove_temporary() -> None:
-    """For a process that may end without running Python's exit handlers."""
-    _temporary.cache_clear()
-
-
 def refer(image: Image) -> str:
     """Puts the image in the folder, as a link if it has a file already."""
     path, source = _folder() / image.digest, image.source
@@ -44,6 +39,11 @@ def refer(image: Image) -> str:
     if source != path and not (path.exists() and (not path.is_symlink() or path.readlink() == source)):
         put(path, source)
     return PREFIX + image.digest
+
+
+def on_disk(value: Any) -> Any:
+    """An image that holds its bytes leaves them in the folder. Any other value stays as it is."""
+    return resolve(refer(value)) if isinstance(value, Image) and isinstance(value.source, bytes) else value
 
 
 def put(path: Path, source: Path | bytes) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic_core import from_json
@@ -56,6 +56,10 @@ class Row:
         return image_store.to_json(
             self.fields | {IGNORED: [*self.fields.get(IGNORED, ()), *read]} if read else self.fields
         )
+
+    def on_disk(self) -> "Row":
+        """For a row that is kept long, which would otherwise hold the bytes of the images in it."""
+        return replace(self, fields=image_store.replaced(self.fields, image_store.on_disk)) if self.has_images else self
 
     @property
     def has_images(self) -> bool:

@@ -42,7 +42,7 @@ def held_out_sets(
     settings, found = config.evaluation, {}
     for name, stored in rows_by_domain(domains, config.divisions, split).items():
         domain, most = domains[name], settings.max_prompts
-        candidates = _fairly_ordered(stored, domain, split, most)
+        candidates = map(Row.on_disk, _fairly_ordered(stored, domain, split, most))
         if config.sampling.overlong == "error":
             rows, overlong = list(islice(candidates, most)), 0
         else:

@@ -14,7 +14,6 @@ from mopd.base.terminal import progress_bar
 from mopd.config import ModelConfig, RunConfig, TeacherEngineConfig
 from mopd.config.episode_rules import EpisodeRules
 from mopd.config.resolved import ResolvedConfig
-from mopd.data.image_store import remove_temporary
 from mopd.data.marks import Marks
 from mopd.engines import Engine, Query, Served, backend_of, create_engine, running
 from mopd.episodes.answering import Answerer
@@ -142,7 +141,6 @@ def _answer(
     total = sum(len(part.rows) * (part.asking.settings.samples + (name in theirs)) for name, part in sets.items())
     with progress_bar("answers", total, True) as advance:
         graded, sampled = asyncio.run(ask_all())
-    remove_temporary()
     for route in dict.fromkeys(teaching.routes[name] for name in sampled):
         assert local, "`kl` chooses the torch engine"
         own = {name: (sets[name], found) for name, found in sampled.items() if teaching.routes[name] == route}

@@ -5,6 +5,7 @@ import csv
 import http.server
 import io
 import json
+import pickle
 import threading
 
 import huggingface_hub.constants
@@ -16,9 +17,11 @@ from data.data_files import configure, prompts, write
 from mopd.base import limits
 from mopd.base.errors import InputError
 from mopd.config.from_python import validated
+from mopd.config.resolved import resolve
 from mopd.data import Row, image_digests, image_store, images
 from mopd.data.images import Image, images_of, parts_of
 from mopd.data.marks import prompt_hash
+from mopd.evaluation.held_out import held_out_sets
 from mopd.launch.cluster.shipping import Shipment
 from mopd.prepare.checks.images import check_student
 from mopd.runs.dividing import divide_rows
@@ -198,6 +201,15 @@ def test_a_sample_carries_references_and_no_bytes(tmp_path):
     (tmp_path / PATHS[0]).write_bytes(DOG)
     with pytest.raises(ValueError, match="has changed since"):
         received.prompt.images[0].data()
+
+
+@pytest.mark.parametrize("split", [{"eval": "a.parquet"}, {"holdout": 20}])
+def test_held_out_rows_do_not_hold_their_images(tmp_path, split):
+    drawings = [drawn(seed, (100, 100)) for seed in range(21)]
+    rows = [{"prompt": "A", "image": {"bytes": data, "path": ""}} for data in drawings]
+    kept = held_out_sets(resolve(config_of(tmp_path, rows, "a.parquet", **split)))["a"].rows
+    assert len(kept) >= 20 and len(pickle.dumps(kept)) < len(drawings[0])
+    assert len({image.data() for row in kept for image in images_of(row.prompt)} & set(drawings)) == len(kept)
 
 
 def test_a_call_names_no_file_and_cannot_make_two_images_share_a_prefix(tmp_path):

@@ -59,6 +59,7 @@ def _serve(request: Path, reply: Path) -> NoReturn:
     threading.Thread(target=_exit_with_caller, args=[os.dup(0)], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # A reward function may print, and the caller's standard output may be data.
+    tempfile.tempdir = str(request.parent)  # The caller removes it, since this process runs no exit handlers.
     collect_seldom()
     silence_events()
     secrecy.guard_output()
