@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from launching import mopd, read_json, read_lines
 from mopd.demo import puzzle_data, tiny_model
 from mopd.launch.cluster.volume import RunVolume
+from pictured_runs import assert_pictures_were_seen, write_pictured_run
 from support import recipe, write_model
 
 # It gives less after the first checkpoint. After the second, it holds the run until the test lets it go.
@@ -185,6 +186,17 @@ def test_a_run_with_local_files_is_fetched_while_live_stopped_finished_and_exten
         lambda: not re.search("mopd-(upload|fetch|export)", namespace.kubectl("get", "pods").stdout),
         60,
     )
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_pictures_in_files_and_in_rows_reach_rollout_the_teacher_and_the_trainer(namespace, tmp_path, monkeypatch):
+    monkeypatch.delenv("MOPD_SITE", raising=False)
+    config = write_pictured_run(tmp_path)
+    run("chmod", "-R", "go=", tmp_path)
+    mopd("submit", config, "--site", write_site(tmp_path, namespace), "--submit")
+    mopd("fetch", "seeing", tmp_path / "results", "--namespace", namespace.name, "--wait=10", seconds=700)
+    assert_pictures_were_seen(tmp_path, tmp_path / "results")
 
 
 def test_a_release_on_a_shared_claim_is_fetched_after_an_uninstall_with_no_site_file(namespace, tmp_path, monkeypatch):
