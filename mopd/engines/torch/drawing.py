@@ -13,6 +13,9 @@ from mopd.engines.stream import Stream
 from mopd.models import ranking, stops
 from mopd.models.model import CausalModel
 
+# If an image token leaves every other a lower log-probability than this, their weights vanish in float32.
+LEAST_DRAWN = -80
+
 
 class Method(NamedTuple):
     """Which sampling steps a batch needs. Together with the number of rows, it determines every shape in `pick`."""
@@ -63,19 +66,20 @@ def pick(model: CausalModel, hidden: Tensor, settings: Tensor, method: Method) -
 
     It never waits for the device. Ids are exact in float32 up to 16 million.
     """
-    picked = []
+    picked, banned = [], model.unsampled
     for chunk in model.chunks(len(hidden)):
         temperature, top_k, top_p, uniform = settings[chunk].split(1, dim=1)
         logprobs = model.logprobs(hidden[chunk], temperature.where(temperature > 0, 1).float() if method.scales else 1)
-        top = ranking.top(logprobs, method.candidates)
-        tokens, allowed = top[:, :1], logprobs
-        if model.unsampled is not None:
-            allowed = logprobs.index_fill(1, model.unsampled, -torch.inf).log_softmax(-1)
-            tokens = ranking.top(allowed, 1)
+        top = ranking.top(logprobs, min(method.candidates + (0 if banned is None else len(banned)), model.vocabulary))
+        tokens, is_greedy = top[:, :1], temperature == 0
+        if banned is not None:
+            tokens = top.gather(1, (top[..., None] == banned).any(-1).byte().argmin(1, keepdim=True))
+            is_greedy |= logprobs.gather(1, tokens) < LEAST_DRAWN
         if method.samples:
-            weights = _narrowed(allowed.exp(), top_k, top_p, method.narrows_to) if method.narrows_to else allowed.exp()
-            tokens = torch.where(temperature == 0, tokens, ranking.drawn(weights, uniform))
-        ids = torch.cat([tokens, top], 1)
+            weights = logprobs.exp() if banned is None else logprobs.exp().index_fill_(1, banned, 0)
+            weights = _narrowed(weights, top_k, top_p, method.narrows_to) if method.narrows_to else weights
+            tokens = torch.where(is_greedy, tokens, ranking.drawn(weights, uniform))
+        ids = torch.cat([tokens, top[:, : method.candidates]], 1)
         picked.append(torch.stack([ids.float(), stops.gather(logprobs, ids, method.stop_action)], 1))
     return torch.cat(picked)
 
