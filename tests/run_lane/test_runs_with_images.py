@@ -10,9 +10,10 @@ import pytest
 from PIL import Image as Pillow
 
 import mopd
+from launching import read_json
 from mopd.base import limits
 from mopd.base.errors import InputError
-from mopd.base.run_folder import read_lines
+from mopd.base.run_folder import read_lines, write_document
 from mopd.config import DomainConfig
 from mopd.config.config_file import build_config
 from mopd.data import stored_rows
@@ -20,6 +21,8 @@ from mopd.data.images import images_of
 from mopd.evaluation.generating import Job, generate
 from mopd.evaluation.offline import score_model
 from mopd.prepare.checks.check import check
+from mopd.reports.comparing.comparison import compare
+from mopd.reports.comparing.runs import find_runs
 from mopd.rpc.clients.teacher import TeacherError
 from mopd.runs.verify import verify
 from mopd.samples.sample import Sample
@@ -69,6 +72,33 @@ def test_a_distillation_with_a_teacher_of_images_and_one_of_text(tmp_path, tree,
         mopd.train(tree, progress=False)
     with pytest.raises(InputError, match="its images differ"):
         verify(run.path)
+
+
+def test_runs_are_compared_only_on_the_same_pictures(tmp_path, tree, nursery):
+    """The second run has a copy of the first's files, and then other pictures."""
+    for split, numbers in {"train": (0, 1), "eval": (2, 3), "test": (4, 5)}.items():
+        rows = [{"prompt": "What?", "completion": "a", "image": f"pictures/{n}.png"} for n in numbers]
+        write_rows(tmp_path / f"{split}.jsonl", rows)
+    domain = {split: str(tmp_path / f"{split}.jsonl") for split in ("train", "eval", "test")} | {"task": "exact"}
+    settings = {"domains": {"a": domain}, "teachers": {}, "objective": {"type": "sft"}, "training": TRAINING}
+    first = mopd.train(tree | settings, progress=False).path
+    second, manifest = shutil.copytree(first, tmp_path / "copy/run"), read_json(first / "manifest.json")
+    for split in ("eval", "train"):
+        write_document(
+            second / "manifest.json", manifest | {"images": manifest["images"] | {f"domains.a.{split}": "0"}}
+        )
+        with pytest.raises(InputError, match=rf"different data \(the images of domains\.a\.{split}\)"):
+            compare(find_runs([first, second]))
+    found = compare(find_runs([first, second]), any_training_data=True)
+    assert len(found["variants"]) == 2 and "domains.a.train (images)" in found["differences"]
+
+    shutil.copytree(tmp_path / "pictures", tmp_path / "copy/pictures")
+    manifest["config"]["domains"]["a"]["test"] = str(shutil.copy(domain["test"], tmp_path / "copy"))
+    write_document(second / "manifest.json", manifest)
+    assert compare(find_runs([first, second]), "test")["prompts"] == {"a": 2}
+    write_picture(tmp_path / "copy/pictures/5.png", 99)
+    with pytest.raises(InputError, match=r"different data \(the images of domains\.a\.test\)"):
+        compare(find_runs([first, second]), "test")
 
 
 def test_a_teacher_of_text_is_refused_for_images_and_a_large_image_counts_in_the_context(tmp_path, tree):

@@ -13,7 +13,7 @@ from mopd.evaluation.held_out import Split
 from mopd.evaluation.verdict import MOST_FAILED, caveats
 from mopd.reports.comparing.runs import Run, Scores, group, short_names
 from mopd.reports.comparing.statistics import Rewards, analyse
-from mopd.reports.comparing.testing import Tester, describe_seen
+from mopd.reports.comparing.testing import Tester, describe_images, describe_seen
 
 Variants = Mapping[str, list[Run]]
 
@@ -28,6 +28,8 @@ def compare(
         raise InputError(f"no domain of {runs[0].folder.root} has a `test` file and a `task`")
     tester, variants = Tester(trusted), group(runs)
     found = {run: tester.scores(run) if split == "test" else run.development_scores() for run in runs}
+    if split == "test":
+        check_same_data({str(run.folder.root): describe_images(run) for run in runs}, split)
     updates, scores = {run: update for run, (update, _) in found.items()}, {run: s for run, (_, s) in found.items()}
     if lacking := [run for run in runs if scores[run].keys() != scores[runs[0]].keys()]:
         raise InputError(f"{lacking[0].folder.root} and {runs[0].folder.root} have not evaluated the same domains")

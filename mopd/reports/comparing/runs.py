@@ -16,7 +16,7 @@ from typing import Any
 from mopd.base import terminal
 from mopd.base.errors import InputError
 from mopd.base.run_folder import RunFolder, read_document, read_lines
-from mopd.config import RunConfig
+from mopd.config import DomainConfig, RunConfig
 from mopd.config.plan import Plan
 from mopd.config.resolved import ResolvedConfig, resolve
 from mopd.evaluation.held_out import held_out_sets
@@ -86,6 +86,8 @@ class Run:
         }
         settings |= {f"domains.{domain}.teacher": teacher for domain, teacher in config.teaching.routes.items()}
         settings |= {key: digest[:12] for key, digest in self.manifest["data"].items() if key.endswith(".train")}
+        images = self.manifest.get("images", {})
+        settings |= {f"{key} (images)": digest[:12] for key, digest in images.items() if key.endswith(".train")}
         for key, model in self.manifest.get("models", {}).items():
             if "sha256" in model:  # A folder may have moved, or been written again.
                 settings[key] = f"{'/'.join(Path(model['name']).parts[-2:])} {model['sha256'][:12]}"
@@ -107,6 +109,9 @@ class Run:
 
     def data(self, split: str) -> dict[str, object]:
         found, code = describe_data(self.config, self.manifest["data"], split), self.manifest.get("user_code", {})
+        for name, domain in self.config.domains.items():
+            images = self.manifest.get("images", {}).get(f"domains.{name}.{_stored(domain, split)}")
+            found[f"the images of domains.{name}.{split}"] = images
         for name, division in self.config.divisions.items() if split == "eval" else ():
             found |= {f"the held-out rows of {name}": list(division.held_out)} if division.is_steered else {}
         if split == "eval" and self.config.evaluation.max_prompts and is_from_before_plans(self.manifest):
@@ -159,7 +164,7 @@ def describe_data(config: ResolvedConfig, digests: Mapping[str, str], split: str
     """Everything that determines which rows of a split a run reads, and how answers to held-out rows are scored."""
     found: dict[str, object] = {}
     for name, domain in config.domains.items():
-        stored = "train" if split == "eval" and domain.holdout else split
+        stored = _stored(domain, split)
         if digest := digests.get(f"domains.{name}.{stored}"):
             keys = ["filter", "fields", *["holdout", "holdout_seed"] * (stored == "train" and bool(domain.holdout))]
             # The prompts decide which rows are held out, and the replies may be the labels.
@@ -172,6 +177,11 @@ def describe_data(config: ResolvedConfig, digests: Mapping[str, str], split: str
                 if config.sampling.overlong == "drop" and (kept := _kept_rows(config, name, split)):
                     found[f"the {split} rows of {name} that fit the context"] = kept
     return found
+
+
+def _stored(domain: DomainConfig, split: str) -> str:
+    """The split whose files have these rows."""
+    return "train" if split == "eval" and domain.holdout else split
 
 
 def _kept_rows(config: ResolvedConfig, domain: str, split: Any) -> str | None:

@@ -3,8 +3,8 @@
 import asyncio
 import json
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -15,6 +15,7 @@ from mopd.base.errors import InputError
 from mopd.base.run_folder import read_document, write_document
 from mopd.config import ModelConfig
 from mopd.config.teaching import Contact, route
+from mopd.data import image_digests
 from mopd.data.files import digest
 from mopd.data.marks import Marks
 from mopd.evaluation.asking import Evaluation, evaluate
@@ -53,16 +54,21 @@ class Tester:
         stamp |= {"scoring": run.manifest["scoring"]} if run.manifest.get("scoring") else {}
         stamp |= {"sampled": True} if run.config.evaluation.max_prompts else {}
         kept = read_document(folder.test) if folder.test.exists() else {}
+        acting = None if self._trusted else next(acting_keys(run.config), None)
+        if kept.get("images") and not acting:
+            with suppress(InputError):  # The scores hold even if the data is gone.
+                stamp["images"] = _images(run, data)
         has_failures = any(None in part for models in kept.get("domains", {}).values() for part in models.values())
         if has_failures or not stamp.items() <= kept.items():
-            if not self._trusted and (key := next(acting_keys(run.config), None)):
+            if acting:
                 raise InputError(
-                    f"{folder.manifest} sets {key}, so testing the run would run code or contact a server that the "
-                    "manifest names; if you trust whoever made the run, add --trust-runs"
+                    f"{folder.manifest} sets {acting}, so testing the run would run code or contact a server that "
+                    "the manifest names; if you trust whoever made the run, add --trust-runs"
                 )
             _present_code(run, run.config.named_code)
             terminal.err.print(f"Testing {folder.root} at update {update}")
-            write_document(folder.test, {**stamp, "domains": self._test(run, update), "seen": _count_seen(run)})
+            found = {"domains": self._test(run, update), "seen": _count_seen(run), "images": _images(run, data)}
+            write_document(folder.test, stamp | found)
         return update, read_document(folder.test)["domains"]
 
     def _test(self, run: Run, update: int) -> Scores:
@@ -102,6 +108,16 @@ class Tester:
             else:
                 found["teacher"] |= _rewards(asyncio.run(_ask_teacher(config.contacts[name], own)))
         return {name: {model: part[name] for model, part in found.items() if name in part} for name in tested}
+
+
+def _images(run: Run, keys: Iterable[str]) -> dict[str, str]:
+    """The digests of the test splits' images as they are now. A manifest has none, since a run never reads them."""
+    return {key: found for key, found in image_digests(run.config.domains, keys).items() if found}
+
+
+def describe_images(run: Run) -> dict[str, str]:
+    """Those that a run was tested on."""
+    return {f"the images of {key}": found for key, found in read_document(run.folder.test).get("images", {}).items()}
 
 
 def _count_seen(run: Run) -> dict[str, dict[str, int]]:
