@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 from copy import deepcopy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +18,8 @@ from mopd.base.run_folder import read_lines, write_document
 from mopd.config import DomainConfig
 from mopd.config.config_file import build_config
 from mopd.data import stored_rows
-from mopd.data.images import images_of
+from mopd.data.image_store import put
+from mopd.data.images import Image, images_of
 from mopd.evaluation.generating import Job, generate
 from mopd.evaluation.offline import score_model
 from mopd.prepare.checks.check import check
@@ -28,6 +30,7 @@ from mopd.runs.verify import verify
 from mopd.samples.sample import Sample
 from mopd.v1.generation_pb2 import Questions
 from mopd_teacher.teacher import Teacher
+from planning import estimate_disk
 from rig import teacher_client, teacher_service
 from support import write_model, write_rows
 from vision_models import LETTERS, Plain, write_picture, write_seeing
@@ -110,6 +113,31 @@ def test_a_teacher_of_text_is_refused_for_images_and_a_large_image_counts_in_the
     overrides = ["sampling.context=60", "student.processor={size: {shortest_edge: 64, longest_edge: 99999}}"]
     with pytest.raises(InputError, match=r"shown\.jsonl, line 8: its 4\d\d tokens do not fit a context of 60"):
         check(build_config(tree, overrides, "test", tmp_path))
+
+
+def test_the_disk_must_hold_the_embedded_images_that_the_run_will_read(tmp_path, tree, monkeypatch):
+    """Each of twelve pictures takes 0.75 MiB, and is in two rows."""
+    files = [write_picture(tmp_path / f"pictures/{n}.png", n, (512, 512)) for n in range(12)]
+    tree["domains"] = {"shown": {"train": "shown.jsonl", "teacher": "eye", "samples_per_update": 4}}
+    tree |= {"strategy": "manual", "training": TRAINING}
+
+    def checked(name, updates, spare_mib):
+        write_rows(tmp_path / "shown.jsonl", [{"prompt": q, "image": name(file)} for file in files for q in "ab"])
+        config = build_config(deepcopy(tree), [f"training.updates={updates}"], "test", tmp_path)
+        free = estimate_disk(config) + spare_mib * 2**20
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+        check(config, machine=False)
+
+    def embedded(file):
+        return Image.of(file).data_url()
+
+    checked(str, 50, 1)
+    for updates, mib in [(1, 3), (50, 9)]:
+        with pytest.raises(InputError, match=f"with {mib} MiB for images"):
+            checked(embedded, updates, mib - 1)
+    for file in files[:4]:  # A run that was stopped has left these.
+        put(tmp_path / "run/.images" / Image.of(file).digest, file.read_bytes())
+    checked(embedded, 50, 7)
 
 
 def test_sft_on_a_programs_pictures_and_rows_generated_from_it(tmp_path, tree, nursery):

@@ -23,7 +23,7 @@ from mopd.models.stored.mergeable import Merge, check_mergeable
 from mopd.models.stored.weight_files import holds_weights
 from mopd.models.vision import check_family
 from mopd.prepare.checks.data import Survey, survey_data
-from mopd.prepare.checks.disk import check_disk
+from mopd.prepare.checks.disk import check_disk, image_bytes
 from mopd.prepare.checks.images import check_engine, check_shown_to, check_student, largest_image, reads
 from mopd.prepare.checks.kernels import check_kernels
 from mopd.prepare.checks.lengths import Readers, check_lengths
@@ -134,7 +134,8 @@ def check(
                 sft_domains = {} if config.generates else config.trained_domains
                 ReachRule(folder, student, engine, sft_domains, config.divisions).check(config.student)
     if hardware is None and not is_finished:  # A trainer's pod has the run's volume.
-        findings.warnings += check_disk(folder, topology, config.evaluates, Demand.of(config, 0).waiting_bytes)
+        images = image_bytes(surveys, config.training.updates, config.evaluation.max_prompts)
+        findings.warnings += check_disk(folder, topology, config.evaluates, Demand.of(config, 0).waiting_bytes, images)
     findings.warnings += check_quantized(config.student, config.teaching.active, machine and hardware is None)
     check_own_loss(config.phase, len(student.known))
     if config.training.sequence_ranks > 1:

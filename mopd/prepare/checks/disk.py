@@ -11,20 +11,24 @@ from mopd.base.run_folder import RunFolder
 from mopd.base.system import free_bytes
 from mopd.config import TrainingConfig
 from mopd.models.shape import outline, shape_of
+from mopd.prepare.checks.data import Survey
+from mopd.prepare.checks.use import Use
 from mopd.prepare.memory.estimate import GIB
 from mopd.prepare.memory.trainer_memory import checkpoint_bytes
 from mopd.prepare.topology import Topology
 
 
-def check_disk(folder: RunFolder, topology: Topology, evaluates: bool, waiting_bytes: int) -> list[str]:
-    """Refuses a disk that cannot hold the run's weights. The samples that wait are seldom many, so those only warn."""
+def check_disk(folder: RunFolder, topology: Topology, evaluates: bool, waiting_bytes: int, of_images: int) -> list[str]:
+    """Refuses a disk that cannot hold the run's weights and images. Waiting samples are seldom many, and only warn."""
     parts = (folder.checkpoints, folder.weights, folder.start, folder.model)
     held = sum(file.stat().st_size for part in parts for file in part.rglob("*") if file.is_file())
     with blaming("student"):
         needed = disk_bytes(topology, evaluates, folder.saved_updates()) - held
+    needed += max(0, of_images - sum(file.lstat().st_blocks * 512 for file in folder.images.glob("*")))
     if needed > (free := free_bytes(folder.root)):
+        what = "checkpoints and weights" + f", with {_size(of_images)} for images" * (of_images >= 2**20)
         raise InputError(
-            f"output: the run needs up to {_size(needed)} for checkpoints and weights, and {folder.root} has "
+            f"output: the run needs up to {_size(needed)} for {what}, and {folder.root} has "
             f"{_size(free)} free; make room, choose another folder, or lower training.keep_checkpoints"
         )
     if (most := needed + waiting_bytes) > free:
@@ -51,6 +55,18 @@ def disk_bytes(topology: Topology, evaluates: bool, written: Sequence[int]) -> i
     weights = versions + export if training.ranks == 1 and not student.lora else max(versions, export)
     # While its scale is chosen, the best merge so far lies beside the one that is tried.
     return start + max(checkpoints * checkpoint + weights, start) + limits.SPARE_BYTES
+
+
+def image_bytes(surveys: Sequence[Survey], updates: int, max_prompts: int | None) -> int:
+    """What `.images/` holds by the run's end. SFT's own rows never leave the trainer, and test rows are not read."""
+
+    def rows_read(use: Use) -> float:
+        if use.split == "eval":
+            return max_prompts or math.inf
+        prompts = use.domain.samples_per_update // use.phase.needs.group_size
+        return updates * prompts if use.is_trained and not use.is_sft else 0
+
+    return sum(survey.images.stored_bytes(min(1, rows_read(survey.use) / len(survey.rows))) for survey in surveys)
 
 
 def _version_bytes(topology: Topology) -> int:

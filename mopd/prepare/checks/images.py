@@ -1,7 +1,10 @@
 """Whether every image can be decoded, and every model that would be shown one can read it."""
 
+from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from mopd.base.errors import InputError, blaming
 from mopd.config import ModelConfig, TeacherEngineConfig
@@ -13,6 +16,8 @@ from mopd.engines import backend_of
 from mopd.prepare.checks.use import Use
 from mopd.text.compatibility import templates_differ
 from mopd.v1.teacher_pb2 import DescribeResponse
+
+BLOCK = 4096  # the most that a link takes on a disk, or that a file takes beyond its bytes
 
 
 @dataclass
@@ -26,6 +31,9 @@ class Sightings:
     most: int = 0  # images in a row
     image: Image | None = None  # the largest
     _pixels: int = 0
+    # For each image that a row shows: the start of its digest, and the bytes that it takes in a run's `.images/`.
+    _marks: "array[int]" = field(default_factory=lambda: array("Q"))
+    _room: "array[int]" = field(default_factory=lambda: array("I"))
 
     def add(self, row: Row, messages: Messages) -> tuple[tuple[int, int], ...]:
         """Decodes the row's images, and returns their sizes."""
@@ -36,11 +44,19 @@ class Sightings:
             if (pixels := sum(width * height for width, height in sizes)) > self._pixels:
                 self.largest, self._pixels = row, pixels
             self.image = _largest([self.image, *images_of(messages)])
+            for image in images_of(messages):
+                self._marks.append(int(image.digest[:16], 16))
+                self._room.append(BLOCK + (len(image.source) if isinstance(image.source, bytes) else 0))
         elif NOT_IMAGES in row.fields:
             self.unread = self.unread or row
         elif not row.has_images:
             self.marked = self.marked or row
         return sizes
+
+    def stored_bytes(self, share: float) -> int:
+        """About how much of `.images/` is taken by this share of the rows. An image is there only once."""
+        room, (_, firsts) = np.asarray(self._room), np.unique(self._marks, return_index=True)
+        return int(min(share * room.sum(), room[firsts].sum()))
 
 
 def largest_image(sightings: Iterable[Sightings]) -> Image | None:
