@@ -20,11 +20,11 @@ from support import load_tokenizer, write_rows
 from vision_models import SEEING, TESTED, write_picture, write_seeing
 
 TOWER, ALONE = "training.train_tower=true", "training.micro_batch_tokens=1"
-UNUSUAL = ["qwen3_5", "gemma3"]  # in their positions, and in their attention
+UNUSUAL = ["qwen3_5", "gemma3", "qwen3_vl"]  # in their positions, their attention, and what their layers take
 SPLIT = ["training.sequence_ranks=2", "training.activation_checkpointing=true"]
 # What is compared on two ranks and on one: the families, the settings of both, those of the two, and the conversations.
 STEPS = {
-    "one rank has only text": (SEEING, [TOWER], [], slice(-2, None)),
+    "one rank has only text": ([*SEEING, "qwen3_vl"], [TOWER], [], slice(-2, None)),
     "bf16": (["smolvlm"], [TOWER, "training.dtype=bfloat16"], [], slice(-2, None)),
     "frozen": (["smolvlm"], [], [ALONE], slice(None)),
     "split": (UNUSUAL, [TOWER], SPLIT, slice(None)),

@@ -15,7 +15,7 @@ from tokenizers import decoders, models, processors
 from architectures import HYBRID
 
 SEEING = ["smolvlm", "qwen3_5", "gemma3", "llava"]
-TESTED = [*SEEING, "qwen2_5_vl"]
+TESTED = [*SEEING, "qwen2_5_vl", "qwen3_vl"]
 TEXT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "initializer_range": 0.2}
 TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512, "pad_token_id": None}
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -91,7 +91,7 @@ FAMILIES = {
     },
     "qwen2_5_vl": _qwen("qwen2_5_vl", {}, {"window_size": 16, "fullatt_block_indexes": [0]}, "Qwen2_5_VLProcessor"),
     # Its tower also feeds the decoder's first layers.
-    "qwen3_vl": _qwen("qwen3_vl", {}, {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}),
+    "qwen3_vl": _qwen("qwen3_vl", {}, {"num_position_embeddings": 16, "depth": 2, "deepstack_visual_indexes": [0, 1]}),
 }
 
 

@@ -15,7 +15,6 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +36,7 @@ FORMATS = {
 ORIENTATION = 0x0112  # the EXIF tag, whose values from 5 to 8 turn a picture on its side
 THUMBNAIL_PIXELS = 256  # of its longer side
 DECODED_BYTES = 2**28  # of the pictures that a process keeps
+KEPT_SIZES = 2**14
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,14 @@ class Image:
     def __str__(self) -> str:
         return f"sha256:{self.digest}"
 
-    @cached_property
+    @property
     def size(self) -> tuple[int, int]:
-        """The width and height of `picture`. A photograph's header gives them, so it is not decoded."""
-        with _opened(self) as picture:
-            if picture.format in ("JPEG", "MPO", "WEBP"):
-                width, height = picture.size
-                return (height, width) if picture.getexif().get(ORIENTATION) in range(5, 9) else (width, height)
-        return self.picture().size
+        """The width and height of `picture`. A process reads an image for them once, however many calls name it."""
+        if (size := _sizes.get(self.digest)) is None:
+            if len(_sizes) >= KEPT_SIZES:
+                _sizes.clear()
+            size = _sizes[self.digest] = _measure(self)
+        return size
 
     def data_url(self) -> str:
         return data_url(self.data())
@@ -130,6 +130,15 @@ def _read(source: Path | bytes) -> bytes:
         raise ValueError(f"cannot read {_name(source)}: {error.strerror}") from error
 
 
+def _measure(image: Image) -> tuple[int, int]:
+    """A photograph's header gives its size, so it is not decoded."""
+    with _opened(image) as picture:
+        if picture.format in ("JPEG", "MPO", "WEBP"):
+            width, height = picture.size
+            return (height, width) if picture.getexif().get(ORIENTATION) in range(5, 9) else (width, height)
+    return image.picture().size
+
+
 def _decode(image: Image) -> "Picture":
     from PIL import ImageOps
 
@@ -178,4 +187,4 @@ def _bytes(picture: "Picture") -> int:
     return 4 * picture.width * picture.height + 4096
 
 
-_pictures = _Pictures()
+_pictures, _sizes = _Pictures(), dict[str, tuple[int, int]]()

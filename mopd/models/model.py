@@ -26,7 +26,7 @@ from mopd.models.overriding import detached
 from mopd.models.packed import attention_check, boundaries, leaks, packing
 from mopd.models.packed.hooks import Hooks
 from mopd.models.packed.lockstep import ALONE, Lockstep
-from mopd.models.vision import Part, Vision, refusal
+from mopd.models.vision import DEEP, Part, Vision, deep_arguments, refusal
 from mopd.samples.prompt import Prompt
 from mopd.text.processor import Processor
 
@@ -76,10 +76,8 @@ class CausalModel:
         self.architecture = Architecture(module)
         self.vision = Vision(self.architecture, processor) if processor and hub.has_vision(module.config) else None
         self.has_seen = False  # whether `check_vision` has run
-        reserved = (
-            [token for token in processor.reserved_ids if token < len(known)] if self.vision and processor else []
-        )
-        self.unsampled = torch.tensor(reserved, device=self.device) if reserved else None
+        unsampled = processor.unsampled if processor else []
+        self.unsampled = torch.tensor(unsampled, device=self.device) if unsampled else None
         cores.adjust_between(layer.module for layer in self.architecture.layers)
         self.routers = Routers(self.architecture)
         self.switch = self.architecture.rope_switch
@@ -198,9 +196,10 @@ class CausalModel:
         inputs = {self._cache_name: cache, "use_cache": use_cache, "batch": batch if batch.attend else None}
         inputs |= {"position_ids": batch.positions, "attention_mask": batch.mask}
         inputs |= batch.inputs or {"input_ids": batch.ids}
-        output = self._backbone(
-            **{k: value for k, value in inputs.items() if value is not None and k not in self._lacks}
-        )
+        backbone = self._backbone
+        if DEEP in inputs:  # The backbone passes on only what it has from its own tower.
+            backbone, inputs = self.module.get_decoder(), inputs | deep_arguments(inputs[DEEP])
+        output = backbone(**{k: value for k, value in inputs.items() if value is not None and k not in self._lacks})
         return output[0], getattr(output, self._cache_name, None)
 
     def states(self, batch: Batch) -> Tensor:

@@ -30,10 +30,12 @@ from mopd.text.processor import Processor
 KEPT_BYTES = 2**28  # of features, in host memory
 # The names under which a model's own attention is told which tokens are an image's.
 KINDS = ("token_type_ids", "mm_token_type_ids")
+# Qwen3-VL's tower has further features for each token, which its decoder adds after each of its first layers.
+DEEP, DEEP_PLACES = "deepstack_visual_embeds", "visual_pos_masks"
 # Any other tensor that a decoder is given is a further way for an image to reach it, which a pass would lack.
-CARRIED = {"inputs_embeds", "position_ids", "attention_mask", "cache_position", "input_ids", *KINDS}
+CARRIED = {"inputs_embeds", "position_ids", "attention_mask", "cache_position", "input_ids", *KINDS, DEEP, DEEP_PLACES}
 # Such ways that a decoder's signature shows, and that no model of its family does without.
-INTO_LAYERS = ("deepstack_visual_embeds", "deepstack_features", "cross_attention_states")
+INTO_LAYERS = ("deepstack_features", "cross_attention_states")
 TRIAL_SIZES = ((112, 56), (56, 168))
 
 
@@ -46,7 +48,7 @@ class Part(NamedTuple):
 
 
 class _Seen(NamedTuple):
-    features: Tensor  # [the image's tokens, H]
+    features: Tensor  # [the image's tokens, 1 + the layers that take more, H]
     # [axes, tokens + 1]: how far each position is from its token's index. The last is for the text that follows.
     offsets: Array | None
 
@@ -83,10 +85,12 @@ class Vision:
             read = slice(start, start + len(places))
             rows[places], offsets[:, places] = own_rows[read], own_offsets[:, read]
         embedded, found = self._module.get_input_embeddings()(batch.ids), torch.from_numpy(rows).to(device).view(shape)
-        if seen:
-            features = torch.cat([one.features.to(device, embedded.dtype) for one in seen.values()])
-            embedded = embedded.index_put((found >= 0,), features[found[found >= 0]])
         inputs = {"inputs_embeds": embedded}
+        if seen:
+            features = torch.cat([one.features.to(device, embedded.dtype) for one in seen.values()])[found[found >= 0]]
+            inputs["inputs_embeds"] = embedded.index_put((found >= 0,), features[:, 0])
+            if (deep := features[:, 1:]).shape[1]:
+                inputs[DEEP] = deep.new_zeros(*shape, *deep.shape[1:]).index_put((found >= 0,), deep)
         if self._kinds and batch.attend is None:
             inputs[self._kinds] = (found >= 0).long()
         positions = batch.positions
@@ -94,6 +98,9 @@ class Vision:
             counted = torch.arange(shape[1], device=device) if positions is None else positions
             positions = counted + torch.from_numpy(offsets).to(device).view(axes, *shape)
         return replace(batch, positions=positions, inputs=inputs)
+
+    def has_features(self, adapter: str, image: Image) -> bool:
+        return (adapter, image.digest) in self._kept
 
     def shift(self, sequence: Prompt) -> int:
         """How far the position of a token that follows the images is from its index: Qwen's `rope_deltas`."""
@@ -192,7 +199,7 @@ class Vision:
         if positions is not None and positions.ndim == 3:
             self._has_axes, indexes = True, torch.cat([tokens, tokens[-1:] + 1])
             offsets = (positions.cpu()[:, 0, indexes] - indexes).numpy()
-        return _Seen(given["inputs_embeds"][0, tokens], offsets)
+        return _Seen(torch.stack([given["inputs_embeds"][0, tokens], *(given.get(DEEP) or ())], 1), offsets)
 
     def _inputs(self, text: str, images: Sequence[Image]) -> dict[str, Tensor]:
         device = self._module.device
@@ -200,6 +207,14 @@ class Vision:
 
     def _fingerprint(self) -> list[float]:
         return [torch.hash_tensor(parameter).item() for parameter in self._architecture.tower]
+
+
+def deep_arguments(features: Tensor) -> dict[str, Any]:
+    """What a decoder takes for a batch's `DEEP` [B, L, layers, H], which is zero where there is text."""
+    return {
+        DEEP: features.flatten(0, 1).unbind(1),
+        DEEP_PLACES: features.new_ones(features.shape[:2], dtype=torch.bool),
+    }
 
 
 def check_family(source: ModelConfig) -> None:

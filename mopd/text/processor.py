@@ -3,7 +3,7 @@
 import inspect
 import json
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate
 from pathlib import Path
@@ -16,7 +16,7 @@ from mopd.base.arrays import Array
 from mopd.base.errors import InputError
 from mopd.config import ModelConfig
 from mopd.data.images import Image
-from mopd.hub import find_file, load_model_config, reading
+from mopd.hub import find_file, has_vision, load_model_config, reading
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
@@ -37,12 +37,15 @@ class Expansion(NamedTuple):
 class Processor:
     """It is loaded for the first image, so a run on text never loads it."""
 
-    def __init__(self, source: ModelConfig, model: Any) -> None:
+    def __init__(self, source: ModelConfig, model: Any, tokens: Container[int] = ()) -> None:
+        """`model` is the model's config, and `tokens` has the ids of its vocabulary."""
         self.name, self.settings = source.model, source.processor or {}
         self._source = source
         # The id whose embedding an image's features replace.
         self.token_id: int | None = getattr(model, "image_token_id", None)
-        self.reserved_ids = {token for name in PLACEHOLDERS if (token := getattr(model, name, None)) is not None}
+        # The ids that stand for an image. A model never samples them, although they keep their probabilities.
+        named = {getattr(model, name, None) for name in PLACEHOLDERS if has_vision(model)}
+        self.unsampled: list[int] = sorted(token for token in named if token is not None and token in tokens)
 
     @cached_property
     def inner(self) -> Any:

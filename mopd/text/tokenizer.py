@@ -52,15 +52,13 @@ class Tokenizer:
         self._own_stops = [self.inner.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
         positions = getattr(text, "max_position_embeddings", None) or 0
         self.context: int = positions if positions > 0 else UNLIMITED
-        self.sees_images, self.processor = has_vision(model), Processor(source, model)
+        self.sees_images, self.processor = has_vision(model), Processor(source, model, self.tokens)
         if self.sees_images and not source.tokenizer:  # Its processor writes every conversation that it is served.
             self.inner.chat_template = self.processor.own_template() or self.inner.chat_template
         self.chat_template = str(self.inner.chat_template or "")
         self.template = ChatTemplate(self.inner, self.name, sampling.chat_template_args)
         self.template_args = sampling.chat_template_args
         self.response_template: dict[str, Any] | None = getattr(self.inner, "response_template", None)
-        # The ids that stand for an image. A model never samples them, although they keep their probabilities.
-        self.unsampled = sorted(self.processor.reserved_ids & self.tokens.keys()) if self.sees_images else []
         self.set_stops(sampling)
 
     def set_stops(self, sampling: SamplingConfig) -> None:

@@ -1,16 +1,19 @@
 """The invariants of a run, on rows with images. Domain `a` has them, and `b` has only text."""
 
 import asyncio
+from itertools import product
 
 import numpy as np
 import pytest
+import transformers
 import yaml
 
 import rig as rigging
 from engines.driving import use
 from image_passes import TOWER, conversations, learner_of
 from launch.whole_runs import assert_whole
-from launching import write_config
+from launching import read_json, write_config
+from models.quantized import by_transformers, query, teacher_engine
 from mopd.base.errors import InputError
 from mopd.config import TeacherConfig
 from mopd.config.config_file import load_config
@@ -21,7 +24,7 @@ from mopd.runs.stored_models import described_teachers
 from mopd.samples.prompt import make_prompt
 from mopd.tasks import TASKS
 from support import load_engine, load_tokenizer, puzzle_rows, recipe, write_rows
-from vision_models import SEEING, Plain, write_picture, write_seeing
+from vision_models import BOS, EOS, IMAGE, SEEING, TEXT, Plain, write_picture, write_seeing
 
 
 def write_run(folder, student, teacher):
@@ -117,9 +120,31 @@ def test_an_exported_adapter_keeps_the_settings_of_its_processor(tmp_path, train
 
 
 @pytest.mark.parametrize("role", ["student", r"teachers\.left"])
-def test_the_check_refuses_a_family_whose_tower_feeds_the_decoders_layers(tmp_path, role):
-    usual, deep = (write_seeing(tmp_path / kind, kind) for kind in ("qwen2_5_vl", "qwen3_vl"))
-    path = write_run(tmp_path, *((deep, usual) if role == "student" else (usual, deep)))
-    with pytest.raises(InputError, match=rf"{role}.*cannot give images to a qwen3_vl model.*deepstack"):
-        check(load_config(path))
-    check(load_config(path, ["domains.a.ignore_columns=[images]"]))
+def test_the_check_refuses_a_family_whose_layers_attend_to_the_tower(tmp_path, role):
+    usual, other = (write_seeing(tmp_path / name, "llava") for name in ("usual", "other"))
+    text = TEXT | {"vocab_size": 80, "pad_token_id": 0, "bos_token_id": BOS, "eos_token_id": EOS}
+    tower = {"hidden_size": 16, "intermediate_size": 16, "vision_output_dim": 96}
+    transformers.MllamaConfig(text_config=text, vision_config=tower, image_token_index=IMAGE).save_pretrained(other)
+    path = write_run(tmp_path, *((other, usual) if role == "student" else (usual, other)))
+    with pytest.raises(InputError, match=rf"{role}.*cannot give images to a mllama model.*cross_attention_states"):
+        check(load_config(path), machine=False)
+
+
+@pytest.mark.parametrize(("kind", "quantize"), [*product(SEEING, ["nf4"]), ("qwen3_5", "int8")])
+def test_a_quantised_model_sees_images_as_in_transformers(seeing, pictured, kind, quantize):
+    path, chat, response = str(seeing / kind), pictured[3][:1], np.arange(10, 14)
+    engine, plain = teacher_engine(path, quantize), Plain(path)
+    original = plain.logprobs(chat, response)[range(4), response]
+    plain.model = by_transformers(path, quantize, auto=transformers.AutoModelForImageTextToText)
+    expected = plain.logprobs(chat, response)[range(4), response]
+    scores, *_ = use(engine, lambda: engine.score(query(make_prompt(chat, load_tokenizer(path)), response)))
+    np.testing.assert_allclose(scores, expected, atol=2e-4)
+    assert np.abs(expected - original).max() > 2e-3
+
+
+def test_a_quantised_student_on_two_ranks_learns_from_a_quantised_teacher(tmp_path, train):
+    student, teacher = (write_seeing(tmp_path / str(seed), "smolvlm", seed) for seed in (0, 1))
+    settings = ["student.quantize=nf4", "student.lora.rank=4", "teachers.left.quantize=int8", "domains.b.teacher=left"]
+    train(write_run(tmp_path, student, teacher), *settings, "training.ranks=2", "training.max_lag=0")
+    assert_whole(tmp_path / "run", updates=3, max_lag=0)
+    assert 0 < read_json(tmp_path / "run/summary.json")["quantized"]["left"]["domains"]["a"]["kl"] < 0.01

@@ -1,6 +1,7 @@
 """Models that see images, against plain transformers and against the invariants."""
 
 import asyncio
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -11,14 +12,15 @@ import image_passes
 from engines.driving import generate, use
 from image_passes import TOWER, UNUSUAL, samples_of, step
 from mopd.base.errors import InputError
+from mopd.data import images
 from mopd.engines.base import Query, Request
-from mopd.engines.torch import packed_decoding
+from mopd.engines.torch import drawing, packed_decoding
 from mopd.models import fast_paths, vision
 from mopd.samples.prompt import make_prompt
 from mopd_trainer.ranks import Ranks
 from ranked import run_ranks
 from support import load_engine, load_tokenizer
-from vision_models import IMAGE, TESTED, Plain, write_seeing
+from vision_models import IMAGE, TESTED, Plain, write_picture, write_seeing
 
 
 @pytest.mark.parametrize(
@@ -76,6 +78,54 @@ def test_a_model_never_samples_an_image_token_however_likely(tmp_path, pictured)
         assert IMAGE not in said.tokens and -250 < said.logprobs.min() <= said.logprobs.max() < -150
 
 
+def test_the_other_tokens_are_drawn_in_their_proportions_with_one_pass_over_the_vocabulary(seeing):
+    model, rows = load_engine(str(seeing / "gemma3")).model, 4000
+    logits = torch.randn(model.vocabulary, generator=torch.Generator().manual_seed(0))
+    logits[model.unsampled], model.logits = 5, lambda hidden: logits.expand(len(hidden), -1)
+    allowed = logits.index_fill(0, model.unsampled, -torch.inf)
+
+    def shares(temperature, top_k):
+        settings = torch.tensor([[temperature, top_k or np.inf, 1, (n + 0.5) / rows] for n in range(rows)])
+        with torch.profiler.profile() as profile:
+            picked = drawing.pick(model, torch.zeros(rows, 1), settings, drawing.Method(2, False, True, top_k))
+        calls = {event.key: event.count for event in profile.key_averages()}
+        assert (calls["aten::log_softmax"], calls["aten::topk"]) == (1, 1 + bool(top_k))
+        assert set(picked[:, 0, 1:].unique().tolist()) == set(model.unsampled.tolist())
+        torch.testing.assert_close(picked[:, 1], logits.log_softmax(0)[picked[:, 0].long()])
+        return picked[:, 0, 0].long().bincount(minlength=model.vocabulary) / rows
+
+    for temperature, top_k, most in [(1, 0, model.vocabulary), (1, 3, 3), (0, 0, 1)]:
+        expected = allowed.where(allowed >= allowed.topk(most).values[-1], -torch.inf).softmax(0)
+        torch.testing.assert_close(shares(temperature, top_k), expected, atol=1 / rows, rtol=0)
+
+
+def test_an_engine_decodes_an_image_once_and_a_broken_one_fails_only_its_call(tmp_path, seeing, monkeypatch):
+    engine, tokenizer = load_engine(str(seeing / "llava")), load_tokenizer(str(seeing / "llava"))
+    files = [write_picture(tmp_path / name, 90 + n, (64, 64)) for n, name in enumerate(["a.png", "b.jpg", "c.jpg"])]
+    files[2].write_bytes(files[2].read_bytes()[:-500])
+    decoded, decode = [], images._decode
+    monkeypatch.setattr(images, "_decode", lambda image: decoded.append(image.source) or decode(image))
+    monkeypatch.setattr(images, "DECODED_BYTES", 0)  # It keeps one picture.
+
+    def request(file, cut=None):
+        prompt = make_prompt([{"role": "user", "content": "<image>", "images": [images.Image.of(file)]}], tokenizer)
+        return Request(replace(prompt, ids=prompt.ids[:cut]), 1)
+
+    async def main():
+        with pytest.raises(ValueError, match="0 image tokens"):
+            await engine.generate(request(files[2], cut=2))
+        assert not decoded
+        with pytest.raises(ValueError, match=r"c\.jpg is damaged"):
+            await engine.generate(request(files[2]))
+        await engine.generate(request(write_picture(tmp_path / "first.png", 89)))  # The model is tried on others.
+        decoded.clear()
+        for file in 3 * files[:2]:
+            await engine.generate(request(file))
+
+    use(engine, main)
+    assert decoded == files[:2]
+
+
 def test_features_are_kept_within_a_bound_until_the_tower_changes(seeing, pictured, monkeypatch):
     engine, tokenizer = load_engine(str(seeing / "llava")), load_tokenizer(str(seeing / "llava"))
     first, second = (Request(make_prompt(chat[:1], tokenizer), 1) for chat in pictured[:2])
@@ -113,10 +163,10 @@ def test_two_ranks_make_the_step_of_one(seeing):
             assert loss == pytest.approx(whole[key][1], abs=1e-5)
 
 
-def test_a_family_whose_images_reach_the_decoder_in_another_way_is_refused(tmp_path, pictured):
-    path = write_seeing(tmp_path, "qwen3_vl")
+def test_a_family_whose_images_reach_the_decoder_in_another_way_is_refused(seeing, pictured, monkeypatch):
+    monkeypatch.setattr(vision, "CARRIED", vision.CARRIED - {vision.DEEP})
     with pytest.raises(InputError, match=r"cannot give images to a qwen3_vl model.*deepstack"):
-        step(path, samples_of(path, pictured))
+        step(seeing / "qwen3_vl", samples_of(seeing / "qwen3_vl", pictured))
 
 
 def test_a_pass_that_differs_from_plain_transformers_is_refused(seeing, pictured, monkeypatch):

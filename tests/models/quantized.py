@@ -12,11 +12,10 @@ from support import load_tokenizer
 KINDS = ["nf4", "int8"]
 
 
-def by_transformers(path, kind, dtype=torch.float32):
+def by_transformers(path, kind, dtype=torch.float32, auto=transformers.AutoModelForCausalLM):
     """In training mode, bitsandbytes' layers on a CPU leave their inputs unrounded. Nothing else is in that mode."""
     options = {"load_in_8bit": True} if kind == "int8" else {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
     settings = transformers.BitsAndBytesConfig(**options, bnb_4bit_compute_dtype=dtype)
-    auto = transformers.AutoModelForCausalLM
     model = auto.from_pretrained(path, dtype=dtype, quantization_config=settings, device_map="cpu")
     for part in library_layers(model).values():
         part.train()

@@ -82,7 +82,7 @@ def test_the_server_reads_images_as_the_torch_engine_and_the_trainer_do(tmp_path
 
             await engine.load_base(eager)
             for answer in await asyncio.gather(*(engine.generate(Request(shown[0], 8, heat)) for heat in (0.0, 1.0))):
-                assert not set(answer.tokens.tolist()) & set(load_tokenizer(eager).unsampled)
+                assert not set(answer.tokens.tolist()) & set(load_tokenizer(eager).processor.unsampled)
 
             attached = SglangEngineConfig(url=engine.server.url)
             with pytest.raises(InputError, match=r"other `processor` settings; start it with .* --mm-process-config"):

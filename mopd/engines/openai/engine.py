@@ -112,7 +112,7 @@ class OpenaiEngine(Attached):
             return self._written(reply.choice(history))
 
         if request.prompt.images:  # The server would take a placeholder in the answer for another image.
-            banned = dict.fromkeys(self._tokenizer.unsampled, -100)
+            banned = dict.fromkeys(self._tokenizer.processor.unsampled, -100)
             return await self._show(stream.history, options | {"logit_bias": banned}, read)
         # These keep the text whole, for a server that returns no ids. They are vLLM's and SGLang's.
         return await self._complete(history, options | {"include_stop_str_in_output": True, "no_stop_trim": True}, read)

@@ -41,7 +41,7 @@ class SglangEngine:
         self.progress = 0
         head = load_model_config(served.source).get_text_config(decoder=True).vocab_size
         self._banned = {str(i): -1e9 for i in range(head) if i not in self._tokenizer.tokens}
-        self._banned |= {str(i): -1e9 for i in self._tokenizer.unsampled}
+        self._banned |= {str(i): -1e9 for i in self._tokenizer.processor.unsampled}
         images.check_settings(served, server.url, info)
         self._routes = routes.RouteReader(served.source, server.url, info) if served.reports_routes else None
         self._updated = self._half_loaded = False

@@ -113,7 +113,7 @@ class TorchEngine:
 
     async def generate(self, request: Request) -> Generation:
         check_request(request, self._tokenizer, self.context)
-        await self._check_images(request.prompt)
+        await self._check_images(request.prompt, request.adapter)
         stream = Stream(request, self._tokenizer, self.context)
         try:
             return await self._submit(self._waiting, stream)
@@ -122,15 +122,20 @@ class TorchEngine:
 
     async def score(self, query: Query) -> Scores:
         check_query(query, self._tokenizer, self.context)
-        await self._check_images(query.prompt, query.response)
+        await self._check_images(query.prompt, query.adapter, query.response)
         return await self._submit(self._queries, query)
 
-    async def _check_images(self, prompt: Prompt, response: ArrayLike = ()) -> None:
-        """It decodes them, so that a broken one fails its call and not the engine."""
-        for image in prompt.images:
-            await asyncio.to_thread(image.picture)
+    async def _check_images(self, prompt: Prompt, adapter: str, response: ArrayLike = ()) -> None:
+        """It decodes those that the tower has yet to read, so that a broken one fails its call and not the engine."""
+
+        def check() -> None:
+            self._tokenizer.check_images(prompt.followed_by(response).ids, prompt.images)
+            for image in prompt.images:
+                if not (self.model.vision and self.model.vision.has_features(adapter, image)):
+                    image.picture()
+
         if prompt.images:
-            await asyncio.to_thread(self._tokenizer.check_images, prompt.followed_by(response).ids, prompt.images)
+            await asyncio.to_thread(check)
 
     async def load(self, folder: Version, version: int, drain: bool = False) -> None:
         await self._submit(self._loads, folder, version, drain)
