@@ -31,6 +31,7 @@ KEPT = (
     "started",
     "export",
     "export_dtype",
+    "export_update",
     "merge",
     "choices",
     "rows",

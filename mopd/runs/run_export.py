@@ -40,7 +40,7 @@ def write_export(
         live,
     )
     digests = {name: digest_files(folder.root / name, files) for name, files in written.items()}
-    add_to_manifest(folder, export=digests, export_dtype=dtype)
+    add_to_manifest(folder, export=digests, export_dtype=dtype, export_update=update)
     return [f"a file of the export had been changed, and is kept as {path}" for path in kept]
 
 

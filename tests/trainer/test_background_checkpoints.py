@@ -13,6 +13,7 @@ from mopd.base.errors import RunError
 from mopd.base.run_folder import RunFolder, damage, write_document
 from mopd.runs.checkpoint_files import StoredTensors
 from mopd.runs.export import Live, export
+from mopd.runs.manifest import add_to_manifest, write_manifest
 from mopd.runs.tracking import Trackers
 from mopd_trainer import tensor_writer
 from mopd_trainer.loop import train
@@ -106,11 +107,14 @@ def test_waiting_for_a_checkpoint_is_not_counted_as_training(tmp_path, models, m
     assert record.history.seconds == {"train": 3, "checkpoint": 10}
 
 
-def test_a_run_never_goes_back_beyond_an_early_end_that_came_after_its_checkpoint(tmp_path, models):
-    """It was stopped in the evaluation of update 6, ended there when it was resumed, and is now extended."""
+def test_an_extension_that_was_killed_still_knows_the_exported_checkpoint(tmp_path, models):
     config = make_config(tmp_path, models, "training.updates=40")
-    folder, ended = RunFolder(config.output), {"updates": 6, "reached_teachers": {"recovery": 1}}
-    for status, sound_until in (("failed", 0), ("completed", 6)):
-        write_document(folder.summary, ended | {"status": status})
-        record = record_of(config, History(update=6), Trackers(folder, config.tracking, {}, 6))
-        assert record.history.sound_until == record.health.sound_until == sound_until
+    (folder := RunFolder(config.output)).model.mkdir(parents=True)
+    write_manifest(config)
+    add_to_manifest(folder, export_update=6)
+    write_document(folder.summary, {"status": "running", "updates": 6})
+    write_manifest(config)
+    # It resumes from a checkpoint that was saved before its end, from its last, or from before one that is torn.
+    for history, exported in ((History(update=6), 6), (History(update=40, sound_until=40), 6), (History(update=4), 0)):
+        record = record_of(config, history, Trackers(folder, config.tracking, {}, history.update))
+        assert record.health.sound_until >= exported and record.exported == exported

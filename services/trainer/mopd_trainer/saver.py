@@ -37,12 +37,9 @@ class Saver:
     setbacks: Setbacks | None  # Only rank 0 has them.
 
     def __post_init__(self) -> None:
-        history = self._history = self.record.history
-        self._saved = history.update
+        self._history = self.record.history
+        self._saved = self._history.update
         self._held: History | None = None  # as it was at the version whose checkpoint waits for its scores
-        # An extended run never goes back beyond the checkpoint of its exported model.
-        is_extended = self.folder.model.exists() and history.sound_until < self.training.updates
-        self.exported = history.sound_until * is_extended
 
     def begin(self) -> None:
         """Starts to write the current version's tensors. `save` must follow before the next update."""
@@ -116,7 +113,8 @@ class Saver:
         self.checkpoints.prune(best, self.mirror.sending, protected)
 
     def _protected(self) -> list[int]:
-        return [self.exported, *self.setbacks.protected(self.record.health.sound_until)] if self.setbacks else []
+        record = self.record
+        return [record.exported, *self.setbacks.protected(record.health.sound_until)] if self.setbacks else []
 
     def _write_export(self, live: Live | None) -> None:
         update, dtype, trusts = self._history.update, self.training.export_dtype, self.trusts_remote_code

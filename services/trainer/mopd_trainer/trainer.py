@@ -232,7 +232,7 @@ class Trainer:
         def go_back() -> list[bytes]:
             if not (cause and self.setbacks):
                 return []
-            sound_until = max(self.record.health.sound_until, self.saver.exported)
+            sound_until = max(self.record.health.sound_until, self.record.exported)
             tries_again, told = self.setbacks.go_back(update, cause, sound_until)
             if tries_again:
                 with suppress(RunError):  # It is tried again with the next checkpoint.

@@ -9,7 +9,7 @@ from typing import Any
 
 from mopd.base import limits
 from mopd.base.logs import log
-from mopd.base.run_folder import RunFolder, readable_lines, to_json, write_document, write_text
+from mopd.base.run_folder import RunFolder, read_if_whole, readable_lines, to_json, write_document, write_text
 from mopd.base.secrecy import redact
 from mopd.config import TrainingConfig
 from mopd.config.phase import Phase
@@ -48,6 +48,7 @@ class Record:
         self._trackers = trackers
         self.history = history
         self.last_update = training.updates
+        self.exported = 0  # If the run is extended, it keeps this update's checkpoint, and never goes back beyond it.
         self._reached: dict[str, Any] | None = None
         self.phase = "startup"
         self.waiting_for = ""
@@ -66,10 +67,10 @@ class Record:
             self.health = Health(training, phase, is_auto, is_merged)
             for row in kept:
                 self.health.add(row)
-            # A checkpoint that was saved on a stop does not know that the run went on to end there.
-            if (ended := folder.read_summary()).get("reached_teachers") and ended["status"] == "completed":
-                history.sound_until = min(ended["updates"], history.update)
-            self.health.sound_until = max(self.health.sound_until, history.sound_until)
+            # A checkpoint may be older than the run's end there. Earlier releases noted the end only in the checkpoint.
+            ended = read_if_whole(folder.manifest).get("export_update", history.sound_until * folder.model.exists())
+            self.exported = ended if ended <= history.update and ended < training.updates else 0
+            self.health.sound_until = max(self.health.sound_until, history.sound_until, self.exported)
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
