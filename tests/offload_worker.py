@@ -10,7 +10,7 @@ from mopd.config.config_file import load_config
 from mopd_trainer.learning import optimizer
 from mopd_trainer.ranks import Ranks
 from mopd_trainer.records.history import History
-from parts import checkpoints_of
+from parts import checkpoints_of, save_now
 from rig import flat_weights, make_learner
 from support import scored_sample
 
@@ -27,7 +27,7 @@ def train(path, ranks, output, offload, updates):
     with patch.object(optimizer, "PIECE", 1024):  # Tensors of less than a piece, of whole pieces, and with a rest.
         for update in updates:
             learner.step(update, [[scored_sample(6, 2 * update + row)] for row in range(2)])
-    checkpoints.save(History(update=update))
+    save_now(checkpoints, History(update=update))
     return flat_weights(learner)
 
 

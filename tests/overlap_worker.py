@@ -49,7 +49,7 @@ def check_overlap(config, ranks=None):
             release()
             checkpoints.wait_for_tensors()
 
-        checkpoints.save(history, in_background=True)
+        checkpoints.save(history)
         history.update, learner.before_change = 2, before_change
         learner.step(2, batch(2))
     second = flat_weights(learner)
@@ -66,7 +66,7 @@ def check_overlap(config, ranks=None):
 def check_failure_of_one_rank(checkpoints, folder, ranks):
     write = tensor_writer._write
     with patch.object(tensor_writer, "_write", side_effect=OSError("its disk failed") if ranks.rank else write):
-        checkpoints.save(History(update=2), in_background=True)
+        checkpoints.save(History(update=2))
         while not checkpoints.is_pending(only_if_ended=True):
             pass
         with pytest.raises(RunError, match=r"cannot write .*update-000002: OSError: its disk failed"):

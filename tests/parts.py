@@ -47,5 +47,10 @@ def checkpoints_of(config, learner):
     return Checkpoints(RunFolder(config.output), config.training.keep_checkpoints, learner)
 
 
+def save_now(checkpoints, history):
+    checkpoints.save(history)
+    checkpoints.settle()
+
+
 def read_rows(source):
     return stored_rows({"a": DomainConfig(train=source)}, "train")["a"]

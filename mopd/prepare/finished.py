@@ -23,6 +23,9 @@ def mend_export(given: RunConfig) -> list[str]:
         return []
     if not folder.checkpoint(update := folder.read_summary()["updates"]).exists():
         raise InputError(f"{cause}, and {folder.checkpoint(update)} is gone; put it back, or choose another `output`")
+    from mopd.runs.checkpoint_files import verify_checkpoint  # It imports torch too.
+
+    verify_checkpoint(folder.checkpoint(update))
     warnings = write_export(folder, update, config.training.export_dtype, config.student.trust_remote_code)
     return [f"{cause}, so the model was exported again", *warnings]
 

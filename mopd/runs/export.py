@@ -83,17 +83,27 @@ def export(
     dtype: str,
     trust_remote_code: bool = False,
     card: str = "",
-    before: Mapping[str, Mapping[str, str]] | None = None,
-    is_verified: bool = False,
-    live: Live | None = None,
+) -> None:
+    """Writes the model. For LoRA that is the merged one, and the adapter goes to `adapter_folder`."""
+    verify_checkpoint(checkpoint)
+    export_verified(checkpoint, model_folder, adapter_folder, dtype, trust_remote_code, card, {}, None)
+
+
+def export_verified(
+    checkpoint: Path,
+    model_folder: Path,
+    adapter_folder: Path,
+    dtype: str,
+    trust_remote_code: bool,
+    card: str,
+    before: Mapping[str, Mapping[str, str]],
+    live: Live | None,
 ) -> Exported:
-    """Writes the model. For LoRA that is the merged one, and the adapter goes to `adapter_folder`.
+    """As `export`, for a checkpoint that this process has written, loaded or verified.
 
     `before` has the digests of an earlier export into these folders. No other file in them is overwritten.
     A `live` model is read in place of its checkpoint, and its export appears only after that does.
     """
-    if not is_verified:
-        verify_checkpoint(checkpoint)
     shutil.rmtree(scratch := scratch_path(model_folder), ignore_errors=True)
     (model := scratch / "model").mkdir(parents=True)
     try:
@@ -108,7 +118,7 @@ def export(
                 if card:
                     (scratch / name / CARD).write_text(card, "utf-8")
                 found.written[name] = sorted(path.name for path in (scratch / name).iterdir() if path.is_file())
-                found.kept.extend(replace_files(scratch / name, folder, (before or {}).get(name, {})))
+                found.kept.extend(replace_files(scratch / name, folder, before.get(name, {})))
         return found
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

@@ -13,31 +13,17 @@ if TYPE_CHECKING:
 
 
 def write_export(
-    folder: RunFolder,
-    update: int,
-    dtype: str,
-    trust_remote_code: bool,
-    card: str = "",
-    is_verified: bool = False,
-    live: "Live | None" = None,
+    folder: RunFolder, update: int, dtype: str, trust_remote_code: bool, card: str = "", live: "Live | None" = None
 ) -> list[str]:
     """Exports the checkpoint of `update` to the run's `model/` and `adapter/`. Returns warnings.
 
-    A checkpoint `is_verified` if this process has just written or loaded it.
+    This process must have written, loaded or verified that checkpoint.
     """
-    from mopd.runs.export import export  # Imported late, so that the launcher does not load torch.
+    from mopd.runs.export import export_verified  # Imported late, so that the launcher does not load torch.
 
     before = read_document(folder.manifest).get("export", {})
-    written, kept = export(
-        folder.checkpoint(update),
-        folder.model,
-        folder.adapter,
-        dtype,
-        trust_remote_code,
-        card,
-        before,
-        is_verified,
-        live,
+    written, kept = export_verified(
+        folder.checkpoint(update), folder.model, folder.adapter, dtype, trust_remote_code, card, before, live
     )
     digests = {name: digest_files(folder.root / name, files) for name, files in written.items()}
     add_to_manifest(folder, export=digests, export_dtype=dtype, export_update=update)

@@ -10,6 +10,7 @@ from other_side import read
 from mopd.prepare.merged_start import write_merge
 from mopd.runs.export import export, find_checkpoint
 from mopd_trainer.records.history import History
+from parts import save_now
 from support import make_config, scored_sample
 from trainer.saving import start
 
@@ -32,7 +33,7 @@ def test_an_export_of_smollm2_has_the_same_ids_and_scores_there(tmp_path, way):
         config.output.mkdir()
         learner, checkpoints = start(config)
         learner.step(1, [[scored_sample(9, 0)]])
-        checkpoints.save(History(update=1))
+        save_now(checkpoints, History(update=1))
         export(find_checkpoint(config.output), tmp_path / "out", tmp_path / "adapter", "bfloat16")
     subprocess.run([PYTHON, HERE / "other_side.py", tmp_path / "result", tmp_path / "out"], check=True)
     version, there = torch.load(tmp_path / "result")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mopd_trainer.records.history import History
-from parts import checkpoints_of
+from parts import checkpoints_of, save_now
 from rig import flat_weights, make_learner
 from support import make_config, scored_sample
 
@@ -21,7 +21,7 @@ def test_the_moments_stay_on_the_host_and_the_weights_are_those_without_offload(
         start = flat_weights(learner)
         for update in updates:
             learner.step(update, [[scored_sample(6, update)]])
-        checkpoints.save(History(update=update))
+        save_now(checkpoints, History(update=update))
         places = {state["exp_avg"].device.type for state in learner.optimizer.state.values()}
         assert places == {"cpu" if offload else "cuda"}
         return flat_weights(learner) - start

@@ -17,7 +17,7 @@ from mopd_trainer.learning.sharding import gathered, local
 from mopd_trainer.ranks import Ranks
 from mopd_trainer.records.history import History
 from partition_worker import OBJECTIVES, batch
-from parts import checkpoints_of
+from parts import checkpoints_of, save_now
 from replaying import REPLAY, routed_groups, write_mixture
 from rig import flat_weights, make_learner
 from support import scored_sample, write_model
@@ -134,7 +134,7 @@ def resume(path, ranks, output, layouts):
         checkpoints = checkpoints_of(config, learner := make_learner(config, ranks))
         assert checkpoints.restore().update == update - 1
         learner.step(update, batch())
-        checkpoints.save(History(update=update))
+        save_now(checkpoints, History(update=update))
     return learner
 
 

@@ -9,7 +9,7 @@ from mopd.config.config_file import load_config
 from mopd_trainer.ranks import Ranks
 from mopd_trainer.records.history import History
 from partition_worker import OBJECTIVES, batch, step
-from parts import checkpoints_of
+from parts import checkpoints_of, save_now
 from rig import flat_weights, make_learner
 from support import scored_sample
 
@@ -50,7 +50,7 @@ def resumed(path, ranks, layouts):
         checkpoints = checkpoints_of(config, learner := make_learner(config, ranks))
         assert checkpoints.restore().update == update - 1
         learner.step(update, batch())
-        checkpoints.save(History(update=update))
+        save_now(checkpoints, History(update=update))
     return flat_weights(learner)
 
 

@@ -11,7 +11,7 @@ from mopd import hub
 from mopd.config import ModelConfig
 from mopd.runs.export import export, find_checkpoint
 from mopd_trainer.records.history import History
-from parts import checkpoints_of
+from parts import checkpoints_of, save_now
 from rig import make_learner
 from support import make_config, merged_by_peft
 
@@ -29,7 +29,7 @@ def test_the_export_is_the_whole_models(tmp_path, models, monkeypatch, family, a
     learner, whole = make_learner(config), hub.load_module(ModelConfig(model=base), torch.float32)
     for parameter in learner.student.parameters:
         parameter.data.add_(torch.randn_like(parameter))
-    checkpoints_of(config, learner).save(History(update=1))
+    save_now(checkpoints_of(config, learner), History(update=1))
     monkeypatch.setattr("transformers.PreTrainedModel.from_pretrained", None)
     export(find_checkpoint(config.output), tmp_path / "model", tmp_path / "adapter", "bfloat16")
     if config.student.lora:

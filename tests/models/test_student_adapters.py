@@ -20,7 +20,7 @@ from mopd.prepare.checks.check import check
 from mopd.runs.export import export, find_checkpoint
 from mopd.runs.manifest import write_manifest
 from mopd_trainer.records.history import History
-from parts import checkpoints_of, sft_rows_of
+from parts import checkpoints_of, save_now, sft_rows_of
 from rig import flat_weights, make_learner, rig
 from support import EOS, make_config, reference_logprobs, scored_sample, write_rows
 from trainer.saving import start
@@ -43,7 +43,7 @@ def assert_sampler_export_and_peft_agree(folder, config, system_work):
     places = np.arange(len(sample.response)), sample.response
     with torch.no_grad():
         trained = learner.student.model.logprobs(learner.student.response_states([sample])).numpy()[places]
-    checkpoints_of(config, learner).save(History(update=1))
+    save_now(checkpoints_of(config, learner), History(update=1))
     export(find_checkpoint(config.output), folder / "out", folder / "adapter", "float32")
     for scores in (
         served,
@@ -145,7 +145,7 @@ def test_the_check_refuses_the_rows_that_sglang_cannot_take(tmp_path, models, ti
 def test_a_run_that_trains_rows_does_not_go_on_under_sglang(tmp_path, models):
     models = models | {"student": write_base(tmp_path / "base")}
     write_manifest(config := make_config(tmp_path, models, "student.lora={}"))
-    start(config)[1].save(History(update=1))
+    save_now(start(config)[1], History(update=1))
     config = make_config(tmp_path, models, "student.lora={}", "rollout.engine={type: sglang}")
     with pytest.raises(InputError, match=r"never learnt '<eos>'.*rollout.engine"):
         make_learner(config)
@@ -160,7 +160,7 @@ def test_a_run_whose_adapter_lacks_them_resumes_as_it_began(tmp_path, models, mo
         patch.setattr("mopd.runs.reach.ReachRule.choose", lambda *_: lora.Reach(experts=False))
         learner, checkpoints = start(config)
     learner.step(1, [[scored_sample(5, 0)]])
-    checkpoints.save(History(update=1))
+    save_now(checkpoints, History(update=1))
 
     async def main():
         async with rig(config) as system:

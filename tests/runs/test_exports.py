@@ -19,6 +19,7 @@ from mopd.prepare.checks.check import check
 from mopd.prepare.merged_start import write_merge
 from mopd.runs.export import export, find_checkpoint
 from mopd_trainer.records.history import History
+from parts import save_now
 from support import TEMPLATE, make_config, reference_logprobs, scored_sample, write_model
 from trainer.saving import flip_a_bit_of_a_weight, start
 
@@ -29,7 +30,7 @@ def train_and_export(folder, models, *overrides):
     config.output.mkdir()
     (learner, checkpoints), sample = start(config), scored_sample(9, 0)
     learner.step(1, [[sample]])
-    checkpoints.save(History(update=1))
+    save_now(checkpoints, History(update=1))
     export(find_checkpoint(config.output), folder / "out", folder / "adapter", "float32")
     with torch.no_grad():
         trained = learner.student.model.logprobs(learner.student.response_states([sample]))

@@ -19,6 +19,7 @@ from mopd.runs.verify import verify
 from mopd.weights.volume import Volume, remove_versions
 from mopd_trainer.checkpoints import remove_checkpoint
 from mopd_trainer.records.history import History
+from parts import save_now
 from runs.mirrored import Run, fail_on, intercept
 from support import make_config
 
@@ -147,7 +148,7 @@ def test_saving_and_pruning_checkpoints_leaves_the_users_files_and_links(saved, 
         plant(path)
     (folder.checkpoint(1) / "files.json").write_text("")
     (folder.checkpoint(2) / "link").symlink_to(tmp_path / "elsewhere")
-    saved.checkpoints.save(History(update=3))
+    save_now(saved.checkpoints, History(update=3))
     for update in (1, 2):
         remove_checkpoint(folder.checkpoint(update))
     assert len(planted(folder.root)) == 3 and (folder.checkpoints / "kept-update-000002/link").is_symlink()

@@ -6,7 +6,7 @@ import pytest
 
 from mopd.base.run_folder import RunFolder
 from mopd_trainer.records.history import History
-from parts import checkpoints_of
+from parts import checkpoints_of, save_now
 from rig import flat_weights, make_learner
 from support import make_config, scored_sample
 
@@ -24,7 +24,7 @@ def saved(tmp_path, models):
     (learner, checkpoints), weights = start(config), {}
     for update in (1, 2, 3):
         learner.step(update, [[scored_sample(4, update)]])
-        checkpoints.save(History(update=update))
+        save_now(checkpoints, History(update=update))
         weights[update] = flat_weights(learner)
     return SimpleNamespace(config=config, folder=RunFolder(config.output), weights=weights, checkpoints=checkpoints)
 

@@ -20,7 +20,7 @@ from mopd.weights.tensors import load_weights, save_weights
 from mopd_trainer.learning import versions
 from mopd_trainer.ranks import Ranks
 from mopd_trainer.records.history import History
-from parts import checkpoints_of
+from parts import checkpoints_of, save_now
 from planning import teachers_by_process
 from rig import flat_weights, make_learner, rig, teacher_client, teacher_service
 from support import make_config, merged_by_peft, reference_logprobs, scored_sample, write_adapter, write_model
@@ -50,7 +50,7 @@ def test_after_three_large_steps_the_sampler_scores_as_the_exported_model_does(t
     rows, sample, learner = asyncio.run(main())
     assert all(row["logprob_mismatch"] < 2e-5 and row["skipped"] is None for row in rows)
     assert learner.student.model.packs
-    checkpoints_of(config, learner).save(History(update=3))
+    save_now(checkpoints_of(config, learner), History(update=3))
     export(find_checkpoint(config.output), tmp_path / "model", tmp_path / "adapter", "float32")
     np.testing.assert_allclose(sample.logprobs, chosen(tmp_path / "model", sample), atol=1e-4)
     assert np.abs(sample.logprobs - chosen(base, sample)).max() > 0.05
@@ -166,7 +166,7 @@ def test_exporting_what_is_not_a_whole_checkpoint_names_it(tmp_path, models):
     config = make_config(tmp_path, models)
     with pytest.raises(InputError, match="neither a checkpoint nor a run"):
         find_checkpoint(config.output)
-    checkpoints_of(config, make_learner(config)).save(History(update=1))
+    save_now(checkpoints_of(config, make_learner(config)), History(update=1))
     next(find_checkpoint(config.output).glob("*.distcp")).write_bytes(b"")
     with pytest.raises(InputError, match=r"cannot read the checkpoint .*update-000001"):
         export(find_checkpoint(config.output), tmp_path / "model", tmp_path / "adapter", "float32")

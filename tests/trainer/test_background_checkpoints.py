@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from mopd.base.errors import RunError
 from mopd.base.run_folder import RunFolder, damage, write_document
 from mopd.runs.checkpoint_files import StoredTensors
-from mopd.runs.export import Live, export
+from mopd.runs.export import Live, export, export_verified
 from mopd.runs.manifest import add_to_manifest, write_manifest
 from mopd.runs.tracking import Trackers
 from mopd_trainer import tensor_writer
@@ -36,7 +36,7 @@ def test_a_staged_checkpoint_lets_the_weights_change_at_once(saved, monkeypatch)
     with held_writer():
         with monkeypatch.context() as patch:
             patch.setattr(learner.student.mesh.ranks, "device", torch.device("cuda"))
-            checkpoints.save(History(update=4), in_background=True)
+            checkpoints.save(History(update=4))
         assert not checkpoints.is_reading
         learner.step(5, [[scored_sample(4, 5)]])
     checkpoints.settle()
@@ -49,7 +49,7 @@ def test_a_write_that_fails_frees_the_optimiser_is_raised_and_leaves_nothing(sav
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(tensor_writer, "_write", full)
-    saved.checkpoints.save(History(update=4), in_background=True)
+    saved.checkpoints.save(History(update=4))
     saved.checkpoints.wait_for_tensors()
     with pytest.raises(RunError, match=r"cannot write .*update-000004: .*No space left"):
         saved.checkpoints.settle()
@@ -57,9 +57,9 @@ def test_a_write_that_fails_frees_the_optimiser_is_raised_and_leaves_nothing(sav
 
 
 def test_a_crash_waits_for_the_checkpoint_that_is_being_written(saved):
-    trainer = Mock(shutdown_seconds=600, saver=Mock(checkpoints=saved.checkpoints))
+    trainer = Mock(saver=Mock(shutdown_seconds=600, checkpoints=saved.checkpoints))
     with held_writer() as release:
-        saved.checkpoints.save(History(update=4), in_background=True)
+        saved.checkpoints.save(History(update=4))
         trainer.publish.side_effect = torch.OutOfMemoryError
         Timer(0.2, release).start()
         with pytest.raises(torch.OutOfMemoryError):
@@ -80,9 +80,9 @@ def test_a_tied_head_is_stored_once_and_a_live_export_is_the_checkpoints(tmp_pat
             release()
             checkpoints.settle()
 
-        checkpoints.save(History(update=1), in_background=True)
+        checkpoints.save(History(update=1))
         live = Live(tensors, learner.student.describe, await_checkpoint)
-        export(path, tmp_path / "live", tmp_path / "adapter", "bfloat16", is_verified=True, live=live)
+        export_verified(path, tmp_path / "live", tmp_path / "adapter", "bfloat16", False, "", {}, live)
     export(path, tmp_path / "stored", tmp_path / "adapter", "bfloat16")
     files = [{file.name: file.read_bytes() for file in (tmp_path / name).iterdir()} for name in ("live", "stored")]
     assert files[0] == files[1] and "lm_head.weight" not in load_file(tmp_path / "live/model.safetensors")

@@ -24,7 +24,7 @@ from mopd_trainer import watchdog as watchdog_module
 from mopd_trainer.learning.schedule import learning_rate
 from mopd_trainer.records.history import History
 from mopd_trainer.watchdog import Watchdog
-from parts import record_of
+from parts import record_of, save_now
 from rig import flat_weights
 from support import make_config, scored_sample, write_model
 from trainer.saving import flip_a_bit_of_a_weight, start
@@ -97,7 +97,7 @@ def test_the_last_checkpoints_and_the_best_are_kept(saved):
         return History(evaluations=[{"version": i, "domains": figures} for i, figures in enumerate(domains)])
 
     assert [history(0.9, 0.5, 0.4).best(), history(0.1, 0.5, 0.5).best(), history(None, None).best()] == [1, 2, None]
-    saved.checkpoints.save(History(update=4))
+    save_now(saved.checkpoints, History(update=4))
     saved.checkpoints.prune(best=1, in_use=saved.folder.checkpoint(2))
     assert saved.folder.saved_updates() == [1, 2, 3, 4]
     saved.checkpoints.prune(best=1, in_use=None)
@@ -107,7 +107,7 @@ def test_the_last_checkpoints_and_the_best_are_kept(saved):
 def test_free_space_is_checked_before_a_checkpoint_is_written(saved, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**20))
     with pytest.raises(RunError, match=r"no space for a checkpoint .* needs 16 MiB, and 1 MiB are free"):
-        saved.checkpoints.save(History(update=4))
+        save_now(saved.checkpoints, History(update=4))
     assert sorted(path.name for path in saved.folder.checkpoints.iterdir()) == [f"update-00000{i}" for i in (1, 2, 3)]
     assert saved.folder.saved_updates() == [1, 2, 3]
 
@@ -166,6 +166,6 @@ def test_a_models_own_code_runs_only_when_it_is_trusted(tmp_path, models):
 
     config = make_config(tmp_path, {**models, "student": str(folder)}, "student.trust_remote_code=true")
     config.output.mkdir()
-    start(config)[1].save(History(update=1))
+    save_now(start(config)[1], History(update=1))
     export(RunFolder(config.output).checkpoint(1), tmp_path / "out", tmp_path / "adapter", "float32", True)
     assert type(load_module(ModelConfig(model=str(tmp_path / "out"), trust_remote_code=True), "auto")).__name__ == "Own"

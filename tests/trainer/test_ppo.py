@@ -19,7 +19,7 @@ from mopd_trainer.objectives.ppo import gae
 from mopd_trainer.ppo import PPOConfig, PPOTrainer, RolloutBatch, WithValueHead
 from mopd_trainer.records.history import History
 from mopd_trainer.records.metrics import describe_update
-from parts import checkpoints_of
+from parts import checkpoints_of, save_now
 from rig import flat_weights, make_learner
 from support import make_config, scored_sample
 from trainer.worked_values import STUDENT, evaluate, position
@@ -159,7 +159,7 @@ def test_ppo_resumes_with_its_value_head_and_exports_without_it(tmp_path, models
     groups = [[scored_sample(4, seed, reward=seed % 2)] for seed in range(6)]
     first, second = make_learner(config), make_learner(config)
     first.step(1, groups)
-    checkpoints_of(config, first).save(History(update=1))
+    save_now(checkpoints_of(config, first), History(update=1))
     checkpoints_of(config, second).restore()
     assert second.student.module.value_head.weight.abs().max() > 0
     assert first.step(2, groups) == second.step(2, groups)

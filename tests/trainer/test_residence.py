@@ -11,7 +11,7 @@ from mopd.base.errors import RunError
 from mopd.base.turns import Turn
 from mopd_trainer.records.history import History
 from mopd_trainer.tenancy import Tenancy, wait_for_turn
-from parts import record_of
+from parts import record_of, save_now
 from rig import flat_weights
 from support import make_config, scored_sample
 from trainer.saving import start
@@ -50,7 +50,7 @@ def test_turns_change_no_update_and_a_checkpoint_needs_no_turn(tmp_path, models,
         tenancy.give()
         assert resident_bytes(learner) == 0
     assert other.try_take()
-    checkpoints.save(history)
+    save_now(checkpoints, history)
     other.give()
     tenancy.take()
     resumed, restoring = start(config)

@@ -86,14 +86,14 @@ def build_trainer(
             _evaluator(config, held_out, record.history, tokenizer, models.check),
         )
     saver = Saver(
-        training=training,
         folder=folder,
-        ranks=ranks,
         learner=learner,
         checkpoints=checkpoints,
         record=record,
         mirror=mirror,
+        export_dtype=training.export_dtype,
         trusts_remote_code=config.student.trust_remote_code,
+        shutdown_seconds=config.timeouts.shutdown,
         model_card=partial(model_card, config),
         setbacks=going_back,
     )
@@ -106,15 +106,12 @@ def build_trainer(
         saver=saver,
         tenancy=Tenancy(turn, learner, checkpoints, record, stop),
         record=record,
-        mirror=mirror,
         sft=sft,
         replies=replies,
         evaluates=config.evaluates,
         may_stop=config.may_stop_early and config.evaluates,
         keeps_rollouts=config.tracking.keep_rollouts,
-        shutdown_seconds=config.timeouts.shutdown,
         models=models,
-        setbacks=going_back,
         exchange=exchange,
     )
 

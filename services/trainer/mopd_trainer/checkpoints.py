@@ -99,15 +99,13 @@ class Checkpoints:
         tensors.add_done_callback(lambda _: is_read.set())  # A write that has failed reads no more.
         self._saving = _Saving(update, thread, tensors, is_read)
 
-    def save(self, history: History, card: str = "", in_background: bool = False) -> None:
-        """The checkpoint appears whole, or not at all. If it is written `in_background`, `settle` must follow."""
+    def save(self, history: History, card: str = "") -> None:
+        """The checkpoint appears whole, or not at all. It is written in the background, and `settle` must follow."""
         self.begin(history.update)
         saving = self._saving
         assert saving
         saving.commit = saving.thread.submit(self._commit, self._beside, saving.tensors, asdict(history), card)
         saving.thread.shutdown(wait=False)
-        if not in_background:
-            self.settle()
 
     @property
     def is_reading(self) -> bool:

@@ -34,6 +34,6 @@ def train(trainer: Trainer) -> None:
         trainer.stop(error)  # Every rank gets here together.
         raise
     except Exception:  # A crash, such as running out of memory, may be this rank's alone.
-        trainer.saver.checkpoints.linger(trainer.shutdown_seconds / 2)
+        trainer.saver.checkpoints.linger(trainer.saver.shutdown_seconds / 2)
         raise
     trainer.export()

@@ -1,7 +1,6 @@
 """The steps of the loop, each timed as a phase. Calls to other services are rank 0's, and the others wait for it."""
 
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,6 @@ from mopd.base.errors import MopdError, RunError, SetbackError
 from mopd.base.logs import log, sample_fields
 from mopd.base.run_folder import RunFolder
 from mopd.config import TrainingConfig
-from mopd.runs.mirror import Mirror
 from mopd.runs.watching import ModelWatch
 from mopd.samples.encoding import unpack_group
 from mopd.samples.sample import Outlines, Sample
@@ -24,7 +22,6 @@ from mopd_trainer.records.examples import write_examples, write_rollouts
 from mopd_trainer.records.metrics import describe_update
 from mopd_trainer.records.record import Record
 from mopd_trainer.saver import Saver
-from mopd_trainer.setbacks import Setbacks
 from mopd_trainer.tenancy import Tenancy
 
 # Rank 0 awaits the work, and every rank gets its result.
@@ -47,16 +44,13 @@ class Trainer:
     saver: Saver
     tenancy: Tenancy
     record: Record
-    mirror: Mirror
     sft: sft_rows.SftRows | None  # where batches come from, unless the student samples them
     replies: Sequence[Sample]  # held out, for SFT's loss
     evaluates: bool
     may_stop: bool  # at an evaluation which shows that the teachers are reached
     keeps_rollouts: bool
-    shutdown_seconds: float
     # Only rank 0 has these.
     models: ModelWatch | None
-    setbacks: Setbacks | None
     exchange: Exchange | None
 
     def __post_init__(self) -> None:
@@ -96,7 +90,7 @@ class Trainer:
             with self.record.timing("train"):
                 step = self.learner.step(update, batch.groups)
         except DivergedError:
-            self._go_back(update, "the run has diverged: its weights are no longer finite")
+            self.saver.go_back(update, "the run has diverged: its weights are no longer finite")
             raise
         if self.sft:
             self._history.ledger = sft_rows.ledger(batch.progress)
@@ -105,7 +99,7 @@ class Trainer:
         self.record.note_fast_paths(group[0].fast_paths for group in batch.groups)
         row = describe_update(update, batch.groups if self.ranks.leads else [], step)  # Only rank 0 writes it.
         self.record.add(row | self.tenancy.figures(), MessageToDict(batch.progress))
-        self._go_back(update, self.record.health.ruin if self.ranks.leads else None)
+        self.saver.go_back(update, self.record.health.ruin if self.ranks.leads else None)
         self.saver.poll()
 
     def publish(self, to_evaluate: bool = False) -> None:
@@ -168,7 +162,7 @@ class Trainer:
     def conclude(self) -> None:
         """Looks at the finished run as a whole."""
         health = self.record.health if self.ranks.leads else None
-        self._go_back(self.update, (health.ruin or health.conclude(self._history.evaluations)) if health else None)
+        self.saver.go_back(self.update, (health.ruin or health.conclude(self._history.evaluations)) if health else None)
         if cause := self.ranks.gather(health and health.signal.emptiness())[0]:
             raise RunError(f"the run learnt nothing, so no model was written: {cause}")
 
@@ -225,31 +219,6 @@ class Trainer:
 
     def _check_models(self) -> None:
         self.ranks.lead(lambda: self.models.check() if self.models else None)
-
-    def _go_back(self, update: int, cause: str | None) -> None:
-        """`cause` says how the run has diverged, if it has. Only rank 0's counts."""
-
-        def go_back() -> list[bytes]:
-            if not (cause and self.setbacks):
-                return []
-            sound_until = max(self.record.health.sound_until, self.record.exported)
-            tries_again, told = self.setbacks.go_back(update, cause, sound_until)
-            if tries_again:
-                with suppress(RunError):  # It is tried again with the next checkpoint.
-                    self.mirror.finish(self.shutdown_seconds)
-            else:
-                warning = f"at update {update}, {cause}. {self.record.health.cure()}"
-                self.record.warn("diverged", warning)
-                told = f"{warning} {told}"
-            return [told.encode(), b"again" * tries_again]
-
-        if not self.ranks.gather(bool(cause))[0]:
-            return
-        self.saver.settle()  # Or a checkpoint of the diverged run could appear after the others are gone.
-        if told := self.ranks.lead(go_back):
-            if told[1]:
-                raise SetbackError(f"{told[0].decode()} Start the trainer again to go on from there")
-            raise DivergedError(told[0].decode())
 
     def _flush(self) -> None:
         if self.evaluates or not self.sft:
