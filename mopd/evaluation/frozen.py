@@ -120,7 +120,8 @@ class FrozenModels:
         if not self._models:
             return self.trained()
         settings = sampling.model_dump(exclude=NOT_OF_AN_ANSWER) | {"merge_stops": bool(sampling.merge_stops)}
-        server = engine.capabilities.url and self._run  # mopd does not know how that server was started.
+        # A server may have packages of its own, as in another environment or image, and the manifest has only mopd's.
+        server = None if engine.capabilities.device else self._run
         parts = files, engine.model_dump(exclude={"memory_share", "prefetch"}), on_cpu, server, settings, self._software
         name = f"{digest(*parts)}.jsonl"
         others = (folder / name for folder in self._earlier)

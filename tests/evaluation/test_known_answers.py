@@ -128,7 +128,11 @@ def test_a_campaigns_runs_share_the_answers_of_the_same_files_settings_and_softw
         asked(frozen("student.merge.teachers=[left]").merge(1)),
         asked(frozen("student.merge={}", models=models | {"right": models["left"]}).merge(1)),
         *(asked(frozen("student.trust_remote_code=true", started=n).base()) for n in (1, 2)),
-        *(asked(frozen("rollout.engine={type: sglang, url: 'http://127.0.0.1:1'}", started=n).base()) for n in (1, 2)),
+        *(
+            asked(frozen(f"rollout.engine={{type: sglang, {where}}}", started=n).base())
+            for where in ("url: 'http://127.0.0.1:1'", "command: [other/bin/sglang]", "")  # The last is the chart's.
+            for n in (1, 2)
+        ),
     ]
     assert others == [4] * len(others)
 
