@@ -140,5 +140,5 @@ def _write_model(folder: Path, layers: int) -> str:
     tensors["model.embed_tokens.weight"][:, 0] = WIDTH  # This outweighs the rest, so the head reads it as √WIDTH.
     tensors["lm_head.weight"][STOP, 0] = math.log(VOCABULARY / USUAL_ANSWER) / math.sqrt(WIDTH)
     path.unlink()  # The tensors may be mapped from it.
-    save_file(tensors, path, {"format": "pt"})
+    save_file({name: tensor.bfloat16().float() for name, tensor in tensors.items()}, path, {"format": "pt"})
     return str(folder)

@@ -14,7 +14,7 @@ from mopd.evaluation.asking import Ask, Evaluation, evaluate
 from mopd.evaluation.held_out import HeldOut
 from mopd.evaluation.known_answers import ANSWERS, KnownAnswers, digest
 from mopd.models.fast_paths import SWITCHED_OFF
-from mopd.models.precision import cpu_multiplies_bf16, has_fine_changes
+from mopd.models.precision import cpu_multiplies_bf16, rounding_risk
 from mopd.rpc.channels import together
 from mopd.rpc.clients.teacher import TeacherClient
 from mopd.runs.provenance import KNOWN_FILES, joint_digest
@@ -109,7 +109,7 @@ class FrozenModels:
         # `auto` picks a type by the weights that an engine loads from files.
         loaded = (student, ModelConfig(model=str(self._folder.model)))
         return not student.trust_remote_code and (
-            config.rollout.engine.dtype != "auto" or not (student.merge or any(map(has_fine_changes, loaded)))
+            config.rollout.engine.dtype != "auto" or not (student.merge or any(map(rounding_risk, loaded)))
         )
 
     def _on_rollout(self, files: Any) -> KnownAnswers:

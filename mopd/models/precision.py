@@ -21,14 +21,17 @@ LARGE_LOGITS = ("gpt2",)
 BESIDE_THE_STEPS = 0.15
 # How many of a model's matrices are looked at, and how many rows of each.
 MATRICES, ROWS = 8, 16
+# The largest weights have the widest steps, so they still lie beside them after training has scattered the others.
+LARGEST = 64
 FINE_CHANGES = "its float32 weights differ from bf16 ones by so little that rounding would undo their training"
+UNKNOWN_CHANGES = "its weights use float32's precision, so they may hold a fine-tuning that rounding would drown"
 
 
 def pick_dtype(name: str, device: torch.device, source: ModelConfig) -> torch.dtype:
     """The type that the setting `name` gives this model on this device."""
     if name != "auto":
         return torch.bfloat16 if name == "bfloat16" else torch.float32
-    is_narrow = device.type == "cuda" or (_gains_on_cpu(source) and not has_fine_changes(source))
+    is_narrow = device.type == "cuda" or (_gains_on_cpu(source) and not rounding_risk(source))
     return torch.bfloat16 if is_narrow else torch.float32
 
 
@@ -37,8 +40,8 @@ def adopt_dtype(name: str, device: torch.device, source: ModelConfig) -> torch.d
     dtype = pick_dtype(name, device, source)
     if name == "auto" and device.type == "cpu":
         if _gains_on_cpu(source):
-            fast_paths.verdicts[NAME] = fast_paths.USED if dtype == torch.bfloat16 else FINE_CHANGES
-    elif dtype == torch.bfloat16 and has_fine_changes(source):
+            fast_paths.verdicts[NAME] = rounding_risk(source) or fast_paths.USED
+    elif dtype == torch.bfloat16 and rounding_risk(source) == FINE_CHANGES:
         log.warning("weights_rounded", model=source.model, cause=f"{FINE_CHANGES}; set `dtype: float32`")
     log.info("precision", model=source.model, dtype=str(dtype).removeprefix("torch."))
     return dtype
@@ -56,15 +59,22 @@ def cpu_multiplies_bf16() -> bool:
     return bool(features.get("avx512_bf16") or features.get("amx_bf16")) and not (subnormal @ large).any()
 
 
-def has_fine_changes(source: ModelConfig) -> bool:
-    """Whether the model was trained from bf16 weights by steps that are mostly too small for that type to hold."""
+def rounding_risk(source: ModelConfig) -> str | None:
+    """Why bf16 may lose the model's training, unless its weights are bf16 ones, or are clearly far from such a start.
+
+    If they did not begin in bf16, nothing in their files shows how little they differ from their base.
+    """
     if not _is_stored_in_float32(source):
-        return False
+        return None
     files = WeightFiles(source)
     matrices = sorted(name for name, shape in files.shapes.items() if len(shape) == 2)
     rows = (files.read(name, slice(0, ROWS)) for name in matrices[:: max(1, len(matrices) // MATRICES)])
-    moves = torch.cat([torch.zeros(0), *(_rounding(part) for part in rows if part.dtype == torch.float32)])
-    return bool(moves[moves > 0].mean() < BESIDE_THE_STEPS)  # If nothing moves, the mean is NaN.
+    weights = torch.cat([torch.zeros(0), *(part.flatten() for part in rows if part.dtype == torch.float32)])
+    moves = _rounding(weights)
+    if moves[moves > 0].mean() < BESIDE_THE_STEPS:  # If nothing moves, the mean is NaN.
+        return FINE_CHANGES
+    largest = weights.abs().topk(min(LARGEST, len(weights))).indices
+    return UNKNOWN_CHANGES if moves[largest].mean() >= BESIDE_THE_STEPS else None
 
 
 def _gains_on_cpu(source: ModelConfig) -> bool:
@@ -81,5 +91,5 @@ def _is_stored_in_float32(source: ModelConfig) -> bool:
 
 def _rounding(weights: Tensor) -> Tensor:
     """How far rounding to bf16 moves each weight, in steps of that type."""
-    steps = torch.frexp(weights.flatten()).mantissa * 2**8
+    steps = torch.frexp(weights).mantissa * 2**8
     return (steps - steps.round()).abs()

@@ -24,6 +24,7 @@ def trained_by(step):
 
 
 def source(folder, width=512, **settings):
+    settings = {"edit": trained_by(0), **settings}
     return ModelConfig(model=write_model(folder, hidden_size=width, num_hidden_layers=1, **settings))
 
 
@@ -58,7 +59,7 @@ def test_a_cpu_keeps_float32_for_weights_that_are_stored_in_float16(tmp_path, na
     assert precision.adopt_dtype("auto", CPU, model) == torch.float32
 
 
-@pytest.mark.parametrize(("step", "dtype"), [(0, torch.bfloat16), (1e-5, torch.float32), (1e-3, torch.bfloat16)])
+@pytest.mark.parametrize(("step", "dtype"), [(0, torch.bfloat16), (1e-5, torch.float32), (4e-4, torch.bfloat16)])
 def test_training_that_rounding_would_undo_keeps_float32_or_is_warned_of(tmp_path, native, step, dtype):
     teacher = source(tmp_path, edit=trained_by(step))
     assert precision.adopt_dtype("auto", CPU, teacher) == dtype
@@ -66,6 +67,16 @@ def test_training_that_rounding_would_undo_keeps_float32_or_is_warned_of(tmp_pat
     with capture_logs() as events:
         assert precision.adopt_dtype("auto", GPU, teacher) == torch.bfloat16
     assert ("weights_rounded" in [event["event"] for event in events]) == (dtype == torch.float32)
+
+
+def test_a_cpu_keeps_float32_for_a_float32_base_and_for_its_light_fine_tuning(tmp_path, native):
+    def tune(model):
+        for weight in model.parameters():
+            weight += 1e-5 * torch.randn_like(weight)
+
+    for model in (source(tmp_path / "base", edit=None), source(tmp_path / "tuned", edit=tune)):
+        assert precision.adopt_dtype("auto", CPU, model) == torch.float32
+        assert fast_paths.verdicts == {"cpu_bfloat16": precision.UNKNOWN_CHANGES}
 
 
 @pytest.mark.slow

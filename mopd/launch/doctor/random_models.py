@@ -18,9 +18,13 @@ HYBRID_SIZES |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_s
 
 
 def write_model(folder: Path, kind: str, sizes: Mapping[str, Any], dtype: torch.dtype = torch.float32) -> Path:
+    """Its weights have bf16's values, as most published ones do, so that `dtype: auto` treats it as it does those."""
     config = write_outline(folder, kind, sizes)
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    for weight in model.parameters():
+        weight.data.copy_(weight.data.bfloat16())
+    model.save_pretrained(folder)
     return folder
 
 
