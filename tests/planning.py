@@ -28,4 +28,5 @@ def teachers_by_process(config):
 
 
 def estimate_disk(config):
-    return disk_bytes(Topology.of(config), config.evaluates, RunFolder(config.output).saved_updates())
+    folder = RunFolder(config.output)
+    return disk_bytes(Topology.of(config), config.evaluates, folder.saved_updates(), folder.model.exists())

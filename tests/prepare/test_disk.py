@@ -1,5 +1,7 @@
 """A run is charged only for the files that it can write, since a disk that lacks that room is refused."""
 
+from safetensors.torch import load_file
+
 from mopd.base.run_folder import RunFolder, seal, write_text
 from planning import estimate_disk
 from support import make_config, write_rows
@@ -32,3 +34,22 @@ def test_a_run_near_its_end_is_charged_for_the_checkpoints_that_remain(tmp_path,
         return estimate_disk(config)
 
     assert 0 < needs(90) - needs(100) == needs(80) - needs(90)
+
+
+def test_checkpoints_at_evaluations_are_kept_to_go_back_to_as_those_on_schedule_are(tmp_path, models):
+    def needs(every):
+        settings = "training.eval_every=10", f"training.checkpoint_every={every}", "training.overlap_evaluation=true"
+        return estimate_disk(make_config(tmp_path, models, *LONG, *settings))
+
+    assert needs(0) == needs(50) == needs(10)
+
+
+def test_an_extended_run_is_charged_for_its_earlier_export_and_that_ones_checkpoint(tmp_path, models):
+    def needs(*overrides):
+        return estimate_disk(make_config(tmp_path, models, *LONG, *overrides))
+
+    with_one_more = needs("training.keep_checkpoints=3")
+    (tmp_path / "run/model").mkdir(parents=True)
+    assert needs() - with_one_more == 4 * sum(
+        t.numel() for t in load_file(f"{models['student']}/model.safetensors").values()
+    )

@@ -17,13 +17,15 @@ from mopd.prepare.memory.estimate import GIB
 from mopd.prepare.memory.trainer_memory import checkpoint_bytes
 from mopd.prepare.topology import Topology
 
+TO_GO_BACK_TO = 2  # A run also keeps its last sound checkpoint and the next one, however they came to be written.
+
 
 def check_disk(folder: RunFolder, topology: Topology, evaluates: bool, waiting_bytes: int, of_images: int) -> list[str]:
     """Refuses a disk that cannot hold the run's weights and images. Waiting samples are seldom many, and only warn."""
     parts = (folder.checkpoints, folder.weights, folder.start, folder.model)
     held = sum(file.stat().st_size for part in parts for file in part.rglob("*") if file.is_file())
     with blaming("student"):
-        needed = disk_bytes(topology, evaluates, folder.saved_updates()) - held
+        needed = disk_bytes(topology, evaluates, folder.saved_updates(), folder.model.exists()) - held
     needed += max(0, of_images - sum(file.lstat().st_blocks * 512 for file in folder.images.glob("*")))
     if needed > (free := free_bytes(folder.root)):
         what = "checkpoints and weights" + f", with {_size(of_images)} for images" * (of_images >= 2**20)
@@ -36,7 +38,7 @@ def check_disk(folder: RunFolder, topology: Topology, evaluates: bool, waiting_b
     return []
 
 
-def disk_bytes(topology: Topology, evaluates: bool, written: Sequence[int]) -> int:
+def disk_bytes(topology: Topology, evaluates: bool, written: Sequence[int], has_export: bool) -> int:
     """The folder's peak: the recent, best and new checkpoints, any merged start, the versions and the export.
 
     `written` lists the updates that have a checkpoint already. The samples that wait come on top.
@@ -47,14 +49,15 @@ def disk_bytes(topology: Topology, evaluates: bool, written: Sequence[int]) -> i
     checkpoint = checkpoint_bytes(shape, training, bool(student.lora))
     versions = saved * _version_bytes(topology) if topology.has_rollout else 0
     export = shape.parameters * (4 if training.export_dtype == "float32" else 2)
-    to_go_back_to = 2 if 0 < training.checkpoint_every * training.keep_checkpoints < training.updates else 0
-    kept = training.keep_checkpoints + evaluates + to_go_back_to
-    checkpoints = min(kept + 1, len(written) + _checkpoints_to_come(training, evaluates, max(written, default=0)))
+    to_come = _checkpoints_to_come(training, evaluates, max(written, default=0))
+    is_extended = has_export and to_come > 0  # The earlier export and its checkpoint stay until the new one is whole.
+    kept = training.keep_checkpoints + evaluates + TO_GO_BACK_TO + is_extended
+    checkpoints = min(kept + 1, len(written) + to_come)
     start = 4 * shape.parameters * bool(student.merge)  # A merge is written in float32.
     # One rank exports a whole model while it writes the new checkpoint. Any other export comes after the pruning.
     weights = versions + export if training.ranks == 1 and not student.lora else max(versions, export)
     # While its scale is chosen, the best merge so far lies beside the one that is tried.
-    return start + max(checkpoints * checkpoint + weights, start) + limits.SPARE_BYTES
+    return start + max(checkpoints * checkpoint + weights, start) + export * is_extended + limits.SPARE_BYTES
 
 
 def image_bytes(surveys: Sequence[Survey], updates: int, max_prompts: int | None) -> int:
