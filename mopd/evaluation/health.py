@@ -49,6 +49,7 @@ class Health:
         self._opening: dict[str, dict[str, float]] = {}  # by domain, the figures of its first update alone
         self._warms_up, self._scoring, self._updates = False, 0, 0
         self._troubled = 0  # the updates in a row that have had a ruinous sign
+        self._strayed = 0  # those in a row in which the student was far from its own recent samples
         self.signal = Signal(training, phase)
         self.ruin: str | None = None  # how the run has diverged or collapsed, if it has by now
         self.sound_until = 0  # the last update that is known to be before any such trouble
@@ -60,6 +61,8 @@ class Health:
             self._warms_up, self._scoring = phase
             for state in (self._recent, self._first, self._lasted, self._best_reward, self._lowest, self._opening):
                 state.clear()
+        is_astray = bool(row.get("max_lag")) and (row.get("logprob_mismatch") or 0) > MISMATCH_NATS
+        self._strayed = (self._strayed + 1) * is_astray
         found, self._updates = list(self._of_update(row)), self._updates + 1
         if warning := self.signal.add(row):
             found.append(("no_signal", warning))
@@ -88,7 +91,8 @@ class Health:
         # A stumble gets a warning. The run is given up only if the sign lasts, or the weights have been blown up.
         trouble = next((cause for kind, cause in found if kind in RUINOUS), None)
         self._troubled = (self._troubled + 1) * bool(trouble)
-        lasted = max([self._troubled, *(each[kind] for each in self._lasted.values() for kind in RUINOUS)])
+        in_domains = (each[kind] for each in self._lasted.values() for kind in RUINOUS)
+        lasted = max([self._troubled, self._strayed, *in_domains])
         is_blown_up = (row.get("weight_growth") or 1) > WEIGHT_GROWTH
         self.ruin = trouble if lasted >= self._endurance or is_blown_up else None
         if not lasted:
@@ -126,7 +130,8 @@ class Health:
     def _of_update(self, row: Row) -> Iterator[tuple[str, str]]:
         if (growth := row.get("weight_growth") or 1) > WEIGHT_GROWTH:
             yield self._diverged(f"one update made the weights {growth:.3g} times as large")
-        if row.get("max_lag") and (mismatch := row.get("logprob_mismatch") or 0) > MISMATCH_NATS:
+        if self._strayed >= self._patience:  # A student that learns fast also leaves its samples behind, for a while.
+            mismatch = row["logprob_mismatch"]
             yield self._diverged(f"the student has moved {mismatch:.3g} nats a token from its own recent samples")
 
     def _of_domain(self, name: str, first: Mapping[str, float], now: Mapping[str, float]) -> Iterator[tuple[str, str]]:

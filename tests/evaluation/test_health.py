@@ -54,6 +54,19 @@ def test_a_sign_must_last_and_forward_kl_may_spread_the_student_while_its_loss_f
     assert list(map(bool, signs(forward, {}, wild | {"loss": 0.5}, wild | {"loss": 2}))) == [False, False, True]
 
 
+def test_a_student_may_leave_its_recent_samples_far_behind_but_not_for_good(tmp_path, models):
+    health = health_of(make_config(tmp_path, models, "training.updates=40"))
+
+    def warned(*mismatches):
+        return [bool(health.add({"max_lag": 2, "logprob_mismatch": nats})) for nats in mismatches]
+
+    # The first updates of the guessing recipe at a rate of 3e-3, in a run that went on to learn.
+    assert not any(warned(0.01, 5.8, 16.5, 2.1, 1.7, 16.3, 9.4, 1.3)) and not health.ruin
+    assert warned(*[16] * 10) == [False] * 9 + [True]
+    assert (health.sound_until, warned(*[16] * 9), health.ruin) == (8, [True] * 9, None)
+    assert warned(16) and "16 nats a token from its own recent samples" in health.ruin
+
+
 def test_under_forward_kl_a_student_may_ramble_for_a_while_and_not_for_good(tmp_path, models):
     forward = make_config(tmp_path, models, "objective={type: topk_kl, direction: forward}", "training.updates=300")
     found = signs(forward, {}, *[{"truncated": 20, "loss": 0.5}] * 9)
