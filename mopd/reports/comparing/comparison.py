@@ -54,7 +54,7 @@ def compare(
             for name, members in variants.items()
             for run in members
         ],
-        "notes": _notes(variants, scores, split, best) + notes,
+        "notes": _notes(variants, scores, names, split, best) + notes,
     }
 
 
@@ -162,7 +162,9 @@ def _follows_from_another(key: str, values: Mapping[str, Mapping[str, Mapping[st
     return len(types) > 1 or (unused and not key.endswith(".model"))
 
 
-def _notes(variants: Variants, scores: Mapping[Run, Scores], split: Split, best: str | None) -> list[str]:
+def _notes(
+    variants: Variants, scores: Mapping[Run, Scores], names: Mapping[Run, str], split: Split, best: str | None
+) -> list[str]:
     runs = list(scores)
     notes = [f"{run.folder.root} is {run.summary['status']}." for run in runs if run.summary["status"] != "completed"]
     notes += [
@@ -175,9 +177,9 @@ def _notes(variants: Variants, scores: Mapping[Run, Scores], split: Split, best:
         return [*notes, "There are no scores, which need a domain with an `eval` file and a `task`."]
     if split == "test":
         notes.append("Each run's checkpoint was picked on the development split.")
-        notes += dict.fromkeys(note for run in runs for note in describe_seen(run))
+        notes += _attributed({names[run]: describe_seen(run) for run in runs})
     else:
-        notes += dict.fromkeys(note for run in runs for note in caveats(run.summary["eval"]))
+        notes += _attributed({names[run]: caveats(run.summary["eval"]) for run in runs})
     if best and len(variants) > 1:
         notes.append(f"On the development split, {best} has the highest mean.")
     if any(len({run.teacher(domain) for run in runs}) > 1 for domain in scores[runs[0]]):
@@ -185,6 +187,15 @@ def _notes(variants: Variants, scores: Mapping[Run, Scores], split: Split, best:
     if len(variants) > 1 and any(len(members) == 1 for members in variants.values()):
         notes.append("With one seed, an interval covers the choice of prompts, but not variation between runs.")
     return notes
+
+
+def _attributed(notes: Mapping[str, Sequence[str]]) -> list[str]:
+    """Takes each run's notes by its name, and gives each note once. Unless it holds for all, it names its runs."""
+    whose: dict[str, dict[str, None]] = defaultdict(dict)
+    for name, own in notes.items():
+        for note in own:
+            whose[note][name] = None
+    return [note if len(names) == len(notes) else f"{', '.join(names)}: {note}" for note, names in whose.items()]
 
 
 def _curve(points: Iterable[tuple[int, float | None]]) -> list[tuple[int, float | None]]:

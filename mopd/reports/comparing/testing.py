@@ -136,7 +136,7 @@ def _count_seen(run: Run) -> dict[str, dict[str, int]]:
 def describe_seen(run: Run) -> list[str]:
     """Says which of a tested run's test rows were not held out."""
     return [
-        f"The {who} of {run.folder.root.name} has trained on {count:,} of the test rows of {name}."
+        f"The {who} has trained on {count:,} of the test rows of {name}."
         for name, counts in read_document(run.folder.test).get("seen", {}).items()
         for who, count in counts.items()
         if count
