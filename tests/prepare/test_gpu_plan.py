@@ -97,6 +97,7 @@ def test_only_stages_that_overlap_on_a_cpu_get_seats_and_stages_that_take_turns_
     assert [int(each["OMP_NUM_THREADS"]) for each in given] == threads
     found = [json.loads(each[cores.VARIABLE])[1:] for each in given if cores.VARIABLE in each]
     assert found == [[24, seats[-1] + 1, seat] for seat in seats]
+    assert all(each["LOCAL_RANK"] == "0" for each in given if seats)  # An inherited one would move the seat.
 
 
 def test_memory_is_summed_by_gpu_with_a_warning_where_it_cannot_fit(tmp_path, models):

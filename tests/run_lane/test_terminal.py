@@ -1,5 +1,6 @@
 """A run does not depend on the terminal that started it."""
 
+import json
 import os
 import pty
 import signal
@@ -35,3 +36,21 @@ def test_no_service_is_restarted_because_the_command_was_suspended(tmp_path, mod
         status, errors = run.finish()
     assert status == 130
     assert "Restarting" not in errors
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 130), (signal.SIGKILL, -signal.SIGKILL)])
+def test_a_signal_during_a_campaigns_checks_leaves_no_traceback(tmp_path, models, number, status):
+    campaign, temporary = tmp_path / "campaign.yaml", tmp_path / "temporary"
+    settings = {"config": str(write_config(tmp_path, models)), "output": "out", "seeds": [0], "variants": {"a": {}}}
+    campaign.write_text(json.dumps(settings))
+    temporary.mkdir()
+    environment = os.environ | {"TMPDIR": str(temporary)}
+    with subprocess.Popen([*MOPD, "campaign", campaign], stderr=subprocess.PIPE, text=True, env=environment) as run:
+        while not list(temporary.glob("mopd-*/request")):
+            assert run.poll() is None, run.stderr.read()
+            time.sleep(0.05)
+        time.sleep(0.2)  # It now waits for the nursery's imports.
+        run.send_signal(number)
+        errors = run.communicate()[1]
+    assert (run.returncode, errors.split()) == (status, ["Checking", "a"])
+    assert number == signal.SIGKILL or not list(temporary.glob("mopd-*"))

@@ -119,7 +119,8 @@ def serve(connection: socket.socket) -> dict[str, Any]:
     for name in PRELOADED:
         importlib.import_module(name)
     gc.freeze()  # Or a child's collector would write to every object, and so copy the pages that they share.
-    with connection, connection.makefile("rw") as talk, warnings.catch_warnings():
+    # The launcher may have been killed during the imports, with a request sent.
+    with suppress(ConnectionError), connection, connection.makefile("rw") as talk, warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # Arrow's allocator has a thread, and expects forks.
         for request in map(json.loads, iter(talk.readline, "")):
             reply: dict[str, int | None]
