@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+import signal
 import sys
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -111,5 +112,6 @@ def test_rows_are_shown_on_a_terminal_that_lacks_their_characters(tmp_path, mode
     (path := tmp_path / "run.yaml").write_text(json.dumps(recipe(tmp_path, models)))
     monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
     monkeypatch.setattr(cli, "main", lambda: cli.app(["check", str(path), "--show", "1"], standalone_mode=False))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)  # The tests' own process keeps its handlers.
     main()
     assert rb"\u27e6the student's reply" in terminal.buffer.getvalue()
