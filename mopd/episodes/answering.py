@@ -12,6 +12,7 @@ from mopd.config import BUILT_IN_TASKS
 from mopd.config.episode_rules import EpisodeRules
 from mopd.config.servers import task_name
 from mopd.data import Row
+from mopd.data.hints import find_hint, hinted
 from mopd.engines import Engine, Request
 from mopd.engines.base import check_request
 from mopd.episodes.opening import Opener
@@ -20,6 +21,7 @@ from mopd.episodes.referee import Referee
 from mopd.episodes.toolbox import Toolbox
 from mopd.rpc.causes import sendable
 from mopd.rpc.channels import together
+from mopd.samples.prompt import make_prompt
 from mopd.samples.wire import as_answer, sent_prompt
 from mopd.tasks.user_code import TaskError
 from mopd.text.tokenizer import Tokenizer
@@ -45,6 +47,9 @@ class Answerer:
         domain = self._rules.domains.get(questions.tools_of)
         if questions.tools_of and not (domain and domain.tools):
             raise InputError(f"the config of this service has no domain {questions.tools_of[:200]!r} with `tools`")
+        domain = self._rules.domains.get(questions.hint_of)
+        if questions.hint_of and not (domain and domain.hint):
+            raise InputError(f"the config of this service has no domain {questions.hint_of[:200]!r} with a `hint`")
         if len(questions.prompts) > limits.PROMPTS:
             raise InputError(f"{len(questions.prompts)} prompts in one call; the limit is {limits.PROMPTS}")
         scores = questions.candidates * len(questions.prompts) * (questions.max_tokens or self._sampling.max_tokens)
@@ -83,11 +88,14 @@ class Answerer:
                 opening = None if prompt.HasField("tokens") else await Opener(tokenizer).open(referee)
                 with row.blamed():
                     read = opening.prompt if opening else sent_prompt(prompt.tokens, prompt.images)
-                    said = opening.said if opening else None
+                    said = shown = opening.said if opening else None
+                    hint = self._rules.domains[questions.hint_of].hint if questions.hint_of else None
+                    if said and hint and find_hint(row, hint):
+                        read = make_prompt(shown := hinted(said, row, hint), tokenizer)
                     limit, stop = questions.max_tokens or self._sampling.max_tokens, self._sampling.stop
                     first = Request(read, limit, questions.temperature, seed, questions.candidates, stop, adapter)
                     first = replace(first, top_p=questions.top_p or 1.0, top_k=questions.top_k)
-                    first = replace(first, lane=self._lane, opening=said)
+                    first = replace(first, lane=self._lane, opening=shown)
                     check_request(first, tokenizer, self._player.context)
                     player = replace(self._player, tools=self._toolboxes.get(questions.tools_of))
                     episode = await player.play(referee, first)

@@ -38,6 +38,7 @@ class Asking:
     task: Task | None = None
     has_tools: bool = False
     candidates: int = 0  # how many of the likeliest tokens an answer names at each position
+    adds_hint: bool = False  # The model's service adds the domain's hint to the opening that it reads.
 
     def sampled(self, keeps_task: bool = False) -> "Asking":
         """One answer to each row from the model's own distribution, as a KL needs."""
@@ -123,6 +124,7 @@ async def evaluate(ask: Ask, asking: Asking, rows: Sequence[Row], first: int = 0
             task=task_name(asking.domain, asking.task),
             tools_of=asking.domain if asking.has_tools else "",
             candidates=asking.candidates,
+            hint_of=asking.domain if asking.adds_hint else "",
         )
         for start in range(0, len(prompts), PROMPTS_PER_CALL)
     ]

@@ -7,7 +7,7 @@ import shutil
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -86,11 +86,12 @@ def generate(config: RunConfig, job: Job, out: Path) -> dict[str, Counter[str]]:
     for name, rows in rows_by_domain(config.trained_domains, config.divisions).items():
         domain = config.domains[name]
         teacher, hint = ("", None) if job.model else (teacher_of(name, domain.teacher, config.teachers), domain.hint)
-        if hint and try_task(config.episode_rules, name, rows[0]):
-            raise InputError(f"domains.{name}.hint: an environment could show it in the rows; set it to null here")
+        # An environment could show a hint that is in its row's prompt, so the teacher adds it to the opening instead.
+        adds_hint = bool(hint and try_task(config.episode_rules, name, rows[0]))
         for start, places in _divide(job, config.seed, name, len(rows)):
             seed = derive_seed(config.seed, "generate", places[0])
             asking = Asking(name, settings, config.max_tokens(name), seed, domain.task, bool(domain.tools))
+            asking = replace(asking, adds_hint=adds_hint)
             parts.append(Part(teacher, rows, places, asking, hint, scratch / f"part-{name}-{start}.json"))
     with lock(scratch):
         teachers = sorted({part.teacher for part in parts} - {""})
@@ -186,7 +187,8 @@ async def _answer(ask: Ask, job: Job, part: Part, room: Room | None) -> None:
     """Given a `room`, the rows that do not fit it are left out."""
     rows = ((place, part.rows[place]) for place in part.places)
     kept = {place: row for place, row in rows if not room or room.fits(row, part.asking.task, part.hint)}
-    found = await evaluate(ask, part.asking, [for_teacher(row, part.hint) for row in kept.values()])
+    hint = None if part.asking.adds_hint else part.hint
+    found = await evaluate(ask, part.asking, [for_teacher(row, hint) for row in kept.values()])
     counts, lines = Counter({"overlong": (len(part.places) - len(kept)) * job.samples}), []
     asked = (item for item in kept.items() for _ in range(job.samples))
     for (place, row), answer in zip(asked, found.answers, strict=True):

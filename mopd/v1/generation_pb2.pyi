@@ -73,6 +73,7 @@ class Questions(_message.Message):
     TOP_K_FIELD_NUMBER: _builtins.int
     TOOLS_OF_FIELD_NUMBER: _builtins.int
     CANDIDATES_FIELD_NUMBER: _builtins.int
+    HINT_OF_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """Defaults to the run's `sampling.max_tokens`."""
     temperature: _builtins.float
@@ -89,6 +90,8 @@ class Questions(_message.Message):
     """The domain of the service's config whose tools answer the model's calls. Each row's `tools` holds their schemas."""
     candidates: _builtins.int
     """How many of the likeliest tokens each answer names at each position."""
+    hint_of: _builtins.str
+    """The domain of the service's config whose `hint` the model reads. No task sees it, and no `Answer.opening` has it."""
     @_builtins.property
     def prompts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prompt]: ...
     def __init__(
@@ -103,10 +106,11 @@ class Questions(_message.Message):
         top_k: _builtins.int = ...,
         tools_of: _builtins.str = ...,
         candidates: _builtins.int = ...,
+        hint_of: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "seed", b"seed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "candidates", b"candidates", "max_tokens", b"max_tokens", "prompts", b"prompts", "seed", b"seed", "task", b"task", "temperature", b"temperature", "tools_of", b"tools_of", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "candidates", b"candidates", "hint_of", b"hint_of", "max_tokens", b"max_tokens", "prompts", b"prompts", "seed", b"seed", "task", b"task", "temperature", b"temperature", "tools_of", b"tools_of", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015

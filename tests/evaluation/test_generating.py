@@ -10,6 +10,7 @@ import transformers
 
 from launching import command, read_lines, write_config
 from mopd.base.errors import InputError
+from mopd.episodes.play import Player
 from mopd.evaluation import generating
 from mopd.evaluation.generating import Job, generate
 from mopd.prepare.checks.check import check
@@ -149,6 +150,33 @@ def test_an_episode_becomes_a_conversation(tmp_path, brief):
     turns = [("user", "1 2"), ("assistant", "7"), ("user", "3 4"), ("assistant", "7")]
     assert ([(m["role"], m["content"]) for m in best["messages"]], best["reward"]) == (turns, 1)
     check(sft(tmp_path, brief, out))
+
+
+ECHOES = """
+from mopd.environments import Turn
+
+class Echo:
+    def __init__(self, row): self.row, self.turns = row, 0
+    def start(self): return f"{self.row['prompt']} 2"
+    def respond(self, reply):
+        self.turns += 1
+        return Turn(self.row["prompt"] if self.turns == 1 else None)
+"""
+
+
+def test_a_teacher_reads_its_hint_in_an_environment_and_no_row_shows_it(tmp_path, brief, monkeypatch):
+    (tmp_path / "echo.py").write_text(ECHOES)
+    rows, read, play = write_rows(tmp_path / "games.jsonl", [{"prompt": "1", "secret": "9"}]), [], Player.play
+    hint = {"field": "secret", "template": "{prompt} {hint}"}
+    domains = json.dumps({"left": {"train": rows, "task": f"{tmp_path}/echo.py:Echo", "hint": hint}})
+    config = make_config(tmp_path, brief, f"domains={domains}", "sampling.stop=['7']")
+    monkeypatch.setattr(
+        Player, "play", lambda self, referee, first: read.append(first.prompt.ids) or play(self, referee, first)
+    )
+    generate(config, Job(None, samples=16), out := tmp_path / "played.jsonl")
+    assert {tuple(ids) for ids in read} == {tuple(load_tokenizer(brief["left"]).encode_prompt("1 2 9"))}
+    asked = {tuple(m["content"] for m in row["messages"] if m["role"] == "user") for row in read_lines(out)}
+    assert asked == {("1 2", "1")}
 
 
 @pytest.mark.parametrize(
