@@ -28,6 +28,7 @@ def test_it_stops_stays_finished_and_goes_on_to_a_set_length(tmp_path, train, mo
     assert "stopped before its 40 updates" in (verdict := summary["verdict"]["text"])
     assert verdict in (run / "model/README.md").read_text()
     assert read_json(run / f"checkpoints/update-{made:06d}/history.json")["sound_until"] == made
+    assert read_json(run / "manifest.json")["export_update"] == made
     assert (run / f"samples/update-{made:06d}.jsonl").exists()
     monkeypatch.chdir(tmp_path)  # The comparison is written there.
     assert f"stopped after {made} updates" in " ".join(command("compare", run).split())
