@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from statistics import fmean
@@ -15,6 +16,7 @@ from mopd.config import EvaluationConfig
 from mopd.config.servers import Task, task_name
 from mopd.data import Row
 from mopd.data.image_store import as_texts
+from mopd.environments.base import Said
 from mopd.evaluation.estimates import interval, pass_at_k
 from mopd.rpc.channels import together
 from mopd.samples.sample import mean_metrics
@@ -69,14 +71,12 @@ class Evaluation:
         """The lines of a file in a run's `samples/`."""
         for place, answer in enumerate(self.answers):
             fields = (row := self.rows[index := place // self.samples]).fields
+            opening = json.loads(answer.opening) if answer.opening else None
             yield {
                 "domain": domain,
                 "row": index,
-                "prompt": json.loads(answer.opening)
-                if answer.opening
-                else as_texts(fields.get("prompt") or fields.get("messages"), str),
-                "where": row.where,
-                "label": _label(row),
+                "prompt": opening or as_texts(fields.get("prompt") or fields.get("messages"), str),
+                **_for_people(row, opening),
                 "response": answer.text,
                 "reward": answer.reward if answer.HasField("reward") else None,
                 "metrics": dict(answer.metrics),
@@ -100,13 +100,19 @@ class Evaluation:
         }
 
 
-def _label(row: Row) -> str | None:
-    """It is only for people to read, and is cut because a label may hold a whole suite of tests."""
-    try:
-        label = as_texts(row.label, str)
-    except InputError:  # No task has needed the column that the config names.
-        return None
-    return None if label is None else shortened(label)
+def _for_people(row: Row, opening: Said | None) -> dict[str, str]:
+    """The row's place, its label, and any messages as the model got them, without the reply that may end the row's.
+
+    They are cut, because a label may hold a whole suite of tests.
+    """
+    texts = {"where": row.where}
+    with suppress(InputError):  # No task has needed the column that the config names.
+        if (label := row.label) is not None:
+            texts["label"] = shortened(as_texts(label, str))
+    with suppress(InputError):  # An environment's row needs no prompt, and has no opening if it failed to start.
+        if not isinstance(asked := opening or row.prompt, str):
+            texts["asked"] = shortened("\n".join(f"{message['role']}: {message['content']}" for message in asked))
+    return texts
 
 
 async def evaluate(ask: Ask, asking: Asking, rows: Sequence[Row], first: int = 0) -> Evaluation:

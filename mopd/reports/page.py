@@ -7,9 +7,14 @@ import jinja2
 
 from mopd.base.errors import InputError
 from mopd.base.run_folder import write_text
+from mopd.base.terminal import printable
 
 _TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("mopd.reports"), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    loader=jinja2.PackageLoader("mopd.reports"),
+    autoescape=True,
+    finalize=lambda value: printable(value) if type(value) is str else value,  # A macro's output is a subclass.
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
 )
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from mopd.base.errors import InputError
 from mopd.base.excerpts import shortened
 from mopd.base.readable import check_readable
 from mopd.base.run_folder import RunFolder, read_document, readable_lines
-from mopd.base.terminal import out, printable
+from mopd.base.terminal import out
 from mopd.evaluation.verdict import baseline_file, row_key
 
 # A line's keys, of which the first that a domain has ranks its rows: each one's name, and its sign if more is better.
@@ -60,12 +61,12 @@ class Answered:
                 figures.append(f"{name} {now:.3g}" + f" ({beside})" * bool(beside))
         figures += [f"the worst of {len(self.now)} answers"] * (len(self.now) > 1)
         answers = {"answer": [worst], "before": self.before, "teacher": self.teacher}
-        texts = {"prompt": _prompt(worst), "label": worst.get("label")}
+        texts = {"prompt": worst.get("asked", worst["prompt"]), "label": worst.get("label")}
         texts |= {who: _answer(max(lines, key=_worth)) for who, lines in answers.items() if lines}
         metrics = ", ".join(f"{name} {value:.3g}" for name, value in sorted(worst.get("metrics", {}).items()))
         texts |= {"metrics": metrics or None, "error": worst.get("error")}
         title = ": ".join(filter(None, (" ".join(self.name.split()), ", ".join(figures))))
-        return Card(printable(title), {name: printable(shortened(t)) for name, t in texts.items() if t is not None})
+        return Card(title, {name: shortened(text) for name, text in texts.items() if text is not None})
 
 
 def find(root: Path, domain: str | None, count: int) -> list[Section]:
@@ -78,7 +79,7 @@ def find(root: Path, domain: str | None, count: int) -> list[Section]:
     summary = folder.read_summary()
     sections = list(held_out(folder, read_document(folder.manifest), summary, count))
     evaluated = {section.domain for section in sections}
-    # While a run is under way, its summary may be some updates behind.
+    # A run that has no summary yet may have made its first update.
     for update, path in list(training_examples(folder, max(summary.get("updates", 0), 1)).items())[-1:]:
         for name, lines in _grouped(readable_lines(path)).items():
             rows = [Answered(f"sample {line['id']}", [_with_kl(line)]) for line in lines]
@@ -97,7 +98,7 @@ def show(sections: Iterable[Section]) -> None:
         for card in section.cards:
             out.print(card.title, style="cyan")
             for name, text in card.texts.items():
-                out.print(f"  {name:8}| " + f"\n{'':10}| ".join(text.splitlines()))
+                out.print(f"  {name:8}| " + f"\n{'':10}| ".join(text.split("\n")))
             out.print()
 
 
@@ -106,15 +107,14 @@ def held_out(folder: RunFolder, manifest: Line, summary: Line, count: int) -> It
     if not (scores := summary.get("eval")):
         return
     version = max(figures["version"] for figures in scores.values())
-    last, baseline, start = f"version-{version:06d}", baseline_file(manifest), f"version-{0:06d}"
-    files = {name: _grouped(readable_lines(folder.samples / f"{name}.jsonl")) for name in {last, baseline, start}}
-    teachers = _grouped(readable_lines(folder.samples / "teachers.jsonl"))
-    for domain, lines in files[last].items():
-        # The base model answers only where there is a task.
-        first = baseline if domain in files[baseline] else start
-        before = _by_row(files[first].get(domain, ()) if first != last else ())
+    last, baseline = f"version-{version:06d}", baseline_file(manifest)
+    read = cache(lambda name: _grouped(readable_lines(folder.samples / f"{name}.jsonl")))
+    for domain, lines in read(last).items():
+        first = baseline if domain in read(baseline) else f"version-{0:06d}"  # The base answers only for a task.
+        before = _by_row(read(first).get(domain, ()) if first != last else ())
         # A teacher's prompt may have a hint, so its answers are paired by the row's number alone.
-        teacher = _grouped(teachers.get(domain, ()) if scores.get(domain, {}).get("teacher") is not None else (), "row")
+        has_teacher = scores.get(domain, {}).get("teacher") is not None
+        teacher = _grouped(read("teachers").get(domain, ()) if has_teacher else (), "row")
         rows = [
             Answered(now[0].get("where", f"row {key[0] + 1}"), now, before.get(key, ()), teacher.get(key[0], ()))
             for key, now in _by_row(lines).items()
@@ -129,26 +129,28 @@ def training_examples(folder: RunFolder, updates: int) -> dict[int, Path]:
 
 
 def _sections(domain: str, rows: Sequence[Answered], what: str, count: int) -> Iterator[Section]:
-    def section(title: str, chosen: Sequence[Answered]) -> Section:
-        return Section(domain, printable(f"{domain}: {title}"), [row.card() for row in chosen[:count]])
-
     failed = [row for row in rows if any("error" in line for line in row.now)]
-    for key, (name, sign) in FIGURES.items():
-        if ranked := sorted((row for row in rows if _mean(row.now, key) is not None), key=lambda row: row.rank(key)):
-            yield section(f"the {'lowest' if sign > 0 else 'highest'} {name} of {len(ranked):,} {what}", ranked)
-            if worse := sorted((row for row in ranked if row.fall(key) > 0), key=lambda row: -row.fall(key)):
-                better, shown = sum(row.fall(key) < 0 for row in ranked), set(ranked[:count])
-                rest = [row for row in worse if row not in shown]
-                title = f"the {name} got better on {better:,} rows and worse on {len(worse):,}"
-                yield section(
-                    title + f", of which the list above has {len(worse) - len(rest):,}" * (rest != worse), rest
-                )
-            break
-    else:
-        if len(failed) < len(rows):
-            yield section(f"the first of {len(rows):,} {what}, which have no figure to rank them by", rows)
+    lists: dict[str, Sequence[Answered]] = {}
+    if key := next((key for key in FIGURES if any(_mean(row.now, key) is not None for row in rows)), None):
+        lists |= _rankings([row for row in rows if _mean(row.now, key) is not None], key, what, count)
+    elif len(failed) < len(rows):
+        lists[f"the first of {len(rows):,} {what}, which have no figure to rank them by"] = rows
     if failed:
-        yield section(f"the task failed on {len(failed):,} of {len(rows):,} {what}", failed)
+        lists[f"the task failed on {len(failed):,} of {len(rows):,} {what}"] = failed
+    for title, listed in lists.items():
+        yield Section(domain, f"{domain}: {title}", [row.card() for row in listed[:count]])
+
+
+def _rankings(rows: Sequence[Answered], key: str, what: str, count: int) -> Iterator[tuple[str, list[Answered]]]:
+    """The worst rows, and then the others that got worse, each under its title."""
+    (name, sign), ranked = FIGURES[key], sorted(rows, key=lambda row: row.rank(key))
+    yield f"the {'lowest' if sign > 0 else 'highest'} {name} of {len(rows):,} {what}", ranked
+    falls = {row: row.fall(key) for row in ranked}
+    if worse := sum(fall > 0 for fall in falls.values()):
+        rest = sorted((row for row in ranked[count:] if falls[row] > 0), key=lambda row: -falls[row])
+        above = f" ({worse - len(rest):,} listed above)" * (worse > len(rest))
+        better = sum(fall < 0 for fall in falls.values())
+        yield f"the {name} got worse on {worse:,} of those rows{above}, and better on {better:,}", rest
 
 
 def _grouped(lines: Iterable[Line], key: str = "domain") -> dict[Any, list[Line]]:
@@ -174,17 +176,6 @@ def _worth(line: Line) -> tuple[bool, float]:
 def _with_kl(example: Line) -> Line:
     gaps = [gap for gap in example.get("disagreement", ()) if gap is not None]
     return {**example, "row_reverse_kl": fmean(gaps) if gaps else None}
-
-
-def _prompt(line: Line) -> Any:
-    """A row's `messages` may end with the reply that is its label."""
-    if not (
-        isinstance(messages := line["prompt"], list) and all(isinstance(m, dict) and "role" in m for m in messages)
-    ):
-        return messages
-    texts = [(message["role"], shortened(message.get("content") or "")) for message in messages]
-    asked = texts[:-1] if texts[-1:] == [("assistant", line.get("label"))] else texts
-    return "\n".join(f"{role}: {text}" for role, text in asked)
 
 
 def _answer(line: Line) -> str:

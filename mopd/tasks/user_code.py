@@ -145,10 +145,12 @@ def as_number(value: Any, within: str = "") -> float:
 
 
 def as_metrics(reported: Mapping[Any, Any]) -> dict[str, float]:
-    names = [name for name in reported if isinstance(name, str) and name.isprintable()]
-    if len(reported) > min(sum(0 < len(name) <= limits.NAME_CHARACTERS for name in names), limits.METRICS):
+    most = limits.NAME_CHARACTERS
+    if len(reported) > limits.METRICS or not all(
+        isinstance(name, str) and name.isprintable() and 0 < len(name) <= most for name in reported
+    ):
         raise TaskError(
-            f"may report up to {limits.METRICS} metrics, each named by text of 1 to {limits.NAME_CHARACTERS} characters"
+            f"may report up to {limits.METRICS} metrics, each named by text of 1 to {most} printable characters"
         )
     return {name: as_number(value) for name, value in reported.items()}
 

@@ -1,6 +1,7 @@
 """`mopd samples` and the report's lists, on files whose right order is known. tests/run_lane has whole runs."""
 
 import html
+import json
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from launching import command, read_json
 from mopd.base.errors import InputError
 from mopd.base.run_folder import write_document
 from mopd.data import Row
+from mopd.data.images import Image
 from mopd.evaluation.asking import Evaluation
 from mopd.reports.run import write_report
 from mopd.reports.wrong_answers import find
@@ -52,7 +54,7 @@ def test_the_worst_come_first_and_then_the_other_rows_that_got_worse(tmp_path):
     }
     worst, worse = find(write_run(tmp_path, **files), None, 3)
     assert answers([worst, worse]) == [["new5", "new1", "new0"], ["new3", "new2"]]
-    assert worse.title == "a: the reward got better on 1 rows and worse on 3, of which the list above has 1"
+    assert worse.title == "a: the reward got worse on 3 of those rows (1 listed above), and better on 1"
     assert worst.cards[0] == (
         "row 6: reward 0 (before 0.25, teacher 1), KL 2",
         {"prompt": "p5", "label": "F", "answer": "new5", "before": "old5", "teacher": "theirs5"},
@@ -63,7 +65,9 @@ def test_after_a_merged_start_a_row_is_compared_with_the_base_and_never_with_ano
     files = {"version_0": lines("merge", [0, 0, 0]), "version_2": lines("new", [0, 0.5, 0.25])}
     base = lines("base", [0, 1, 1], prompt=["p0", "p1", "another"])
     _, worse = find(write_run(tmp_path, manifest={"merge": {"base": {"a": {}}}}, base=base, **files), "a", 1)
-    assert [card.texts["before"] for card in worse.cards] == ["base1"] and worse.title.endswith("worse on 1")
+    assert [card.texts["before"] for card in worse.cards] == [
+        "base1"
+    ] and "worse on 1 of those rows, and" in worse.title
 
 
 @pytest.mark.parametrize("key", ["row_loss", "row_reverse_kl"])
@@ -89,7 +93,23 @@ def test_an_episode_is_shown_by_turns_and_paired_whatever_its_opening(tmp_path):
     )
     [card] = find(write_run(tmp_path, version_0=old, version_2=new), None, 1)[0].cards
     assert card.texts["answer"] == 'Turn 1 calls add: {"a": 1}\nResult of add: 2\nTurn 2: Two.'
-    assert (card.title, card.texts["prompt"]) == ("row 1: reward 0 (before 1)", "user: new")
+    assert card.title == "row 1: reward 0 (before 1)"
+
+
+def test_the_prompt_is_what_the_model_was_asked(tmp_path):
+    user, reply = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well,"}
+    parts = [{"type": "text", "text": "<image>What?"}]
+    cases = [
+        ({"messages": [user, reply], "label": "7"}, Answer(), "user: Hi"),
+        ({"prompt": [user, reply], "label": "Well,"}, Answer(), "user: Hi\nassistant: Well,"),
+        ({"prompt": "Hi", "system": "Be brief."}, Answer(), "system: Be brief.\nuser: Hi"),
+        ({"prompt": [user | {"content": parts, "images": [Image("0" * 64, b"")]}]}, Answer(), "user: <image>What?"),
+        ({"seed": 1}, Answer(opening=json.dumps([user])), "user: Hi"),
+        ({"seed": 1}, Answer(), None),
+    ]
+    written = Evaluation([Row("here", fields) for fields, _, _ in cases], [answer for _, answer, _ in cases])
+    [section] = find(write_run(tmp_path, version_2=list(written.examples("a"))), None, 9)
+    assert [card.texts.get("prompt") for card in section.cards] == [asked for _, _, asked in cases]
 
 
 def test_a_rows_label_or_reply_is_recorded_and_a_long_text_keeps_its_ends(tmp_path):
@@ -136,11 +156,13 @@ def test_rows_and_answers_stay_text_in_the_terminal_and_the_report(stored):
     run, texts = stored / "run", {key: [HOSTILE] for key in ("prompt", "label", "response", "where", "error")}
     for name in ("version-000000", "version-000002", "teachers"):
         write_rows(run / f"samples/{name}.jsonl", lines("", [0], metrics=[{HOSTILE: 1}], **texts))
+    write_rows(run / "samples/update-000002.jsonl", lines("", [0], id="x", prompt=[f"in training {HOSTILE}"]))
     (summary := read_json(run / "summary.json"))["eval"]["a"]["metrics"] = {"<script>": 0.5}
     write_document(run / "summary.json", summary)
     shown, page = command("samples", run, "--domain", "a"), write_report(run).read_text()
     # Two lists have the row, with its seven texts.
     assert shown.count(f"| {ESCAPED}\n          | Verdict: better") == 14
     assert page.count(f"<span>{html.escape(ESCAPED)}\nVerdict: better") == 14
+    assert f"in training {html.escape(ESCAPED)}" in page
     assert "<td>&lt;script&gt;</td><td>-</td><td>0.500</td>" in page and "<script>" not in page
     assert not set("\x1b\x9b\r\u202e") & set(shown + page) and "\nVerdict" not in shown

@@ -69,6 +69,9 @@ def test_a_dict_trains_as_its_score_does_and_its_parts_reach_every_tracker(tmp_p
     assert title in shown and title in (run / "report.html").read_text()
     assert f"prompt  | {row['prompt']}\n  label   | {row['label']}\n  answer  | {worst['response']}" in shown
     assert f"twice {2 * worst['reward']:g}\n" in shown
+    (run / "samples/version-000003.jsonl").unlink()  # as if the domain had no held-out rows
+    lowest = min(line["reward"] for line in read_lines(run / "samples/update-000003.jsonl"))
+    assert f"twice {2 * lowest:g}\n" in (shown := command("samples", run, "--worst", 1)) and "of update 3" in shown
 
 
 def test_the_worst_row_of_sft_has_the_highest_loss_under_transformers(tmp_path, models, train):

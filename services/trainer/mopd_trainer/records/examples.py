@@ -32,7 +32,6 @@ def write_rollouts(path: Path, groups: Sequence[Outlines], tokenizer: Tokenizer)
     samples = (sample.read(SHOWN) for group in groups for sample in group)
     lines = (
         _texts(sample, tokenizer)
-        | {"truncated": sample.truncated, "metrics": sample.metrics}
         | {"prompt_ids": sample.prompt.ids.tolist(), "response_ids": sample.response.tolist()}
         | {name: values.tolist() for name in SHOWN if (values := sample.arrays.get(name)) is not None}
         for sample in samples
@@ -49,6 +48,8 @@ def _texts(sample: Sample, tokenizer: Tokenizer) -> dict[str, Any]:
         **({"images": list(map(str, sample.prompt.images))} if sample.prompt.images else {}),
         "response": tokenizer.decode(sample.response),
         "reward": sample.reward,
+        "metrics": sample.metrics,
+        "truncated": sample.truncated,
         **({"turns": sample.turns} if sample.turns else {}),
     }
 
