@@ -20,12 +20,12 @@ VLLM_ENVIRONMENT = {
 
 
 @contextmanager
-def serving(command, ready_url, log, seconds=600, **options):
+def serving(command, ready_url, log, **options):
     """The block begins once the URL answers. `options` are those of `Popen`."""
     with log.open("w") as output:
         server = subprocess.Popen(command, stdout=output, stderr=output, **options)
     try:
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + 600
         while True:
             with suppress(OSError), urllib.request.urlopen(ready_url, timeout=5):
                 break

@@ -2,10 +2,9 @@
 
 import asyncio
 import json
-import subprocess
 import time
 import urllib.request
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +41,7 @@ from mopd_trainer.learning import versions
 from mopd_trainer.records.metrics import describe_update
 from rig import rig, running
 from scorers.merged_stops import assert_engine_merges
+from servers import serving
 from sglang_lane.serving import COMMAND
 from support import (
     EOS,
@@ -86,21 +86,9 @@ def url(models, environment, tmp_path_factory):
     port, log = free_port(), tmp_path_factory.mktemp("sglang") / "server.log"
     flags = f"--host 127.0.0.1 --port {port} --admin-api-key a-test-key"
     flags += " --enable-lora --max-lora-rank 8 --lora-target-modules all"
-    with log.open("w") as output:
-        server = subprocess.Popen(
-            [*COMMAND, "--model-path", models["student"], *flags.split()], stdout=output, stderr=output
-        )
-    try:
-        deadline = time.monotonic() + 400
-        while True:
-            with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/ready", timeout=5):
-                break
-            assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-3000:]
-            time.sleep(0.5)
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        kill_family(server.pid)
-        server.wait()
+    command, url = [*COMMAND, "--model-path", models["student"], *flags.split()], f"http://127.0.0.1:{port}"
+    with serving(command, f"{url}/ready", log):
+        yield url
 
 
 @pytest.fixture

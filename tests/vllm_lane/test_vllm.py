@@ -3,10 +3,7 @@
 import asyncio
 import os
 import shutil
-import subprocess
-import time
-import urllib.request
-from contextlib import suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +14,13 @@ import vision_models
 from engines.shown import favouring, largest_difference, prompts
 from launching import ONE_TEACHER, launched, mopd, read_json, read_lines, write_config
 from mopd.base.errors import InputError
-from mopd.base.system import kill_family
 from mopd.config import ModelConfig, OpenaiEngineConfig, TimeoutsConfig
 from mopd.engines import Query, Request, Served, create_engine
 from mopd.evaluation.generating import Job, generate
 from mopd.prepare.checks.check import check
 from mopd.samples.prompt import Prompt
 from rig import rig, running
+from servers import VLLM_ENVIRONMENT, serving
 from support import (
     EOS,
     WORDS,
@@ -38,17 +35,6 @@ from support import (
 
 PYTHON = Path(__file__).parents[2] / ".tools/vllm/bin/python"
 KEY = "a-key-of-the-lane"
-ENVIRONMENT = {
-    # Without these two it would probe a public route, and listen on every interface.
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "HF_HUB_OFFLINE": "1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": "1",
-    "VLLM_API_KEY": KEY,
-}
 FLAGS = "--host 127.0.0.1 --dtype float32 --enforce-eager --max-model-len 256 --max-num-seqs 16"
 # vLLM's attention on a CPU takes heads that are 64 wide.
 SHAPE = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.15}
@@ -57,29 +43,20 @@ FORWARD = "objective={type: topk_kl, direction: forward}"
 pytestmark = pytest.mark.timeout(1500)
 
 
-class Vllm:
-    """One address, at which a test may start another model."""
+class Vllm(ExitStack):
+    """One address, at which a test may close the server and start another model."""
 
     def __init__(self, folder):
-        self.port, self.log, self.process = free_port(), folder / "server.log", None
+        super().__init__()
+        self.port, self.folder = free_port(), folder
         self.url = f"http://127.0.0.1:{self.port}/v1"
 
     def start(self, model, *flags):
         command = [PYTHON, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--port", str(self.port)]
         command += [*FLAGS.split(), *flags, "--served-model-name", "teacher", "alias"]
-        environment = os.environ | ENVIRONMENT | {"VLLM_CACHE_ROOT": str(self.log.parent)}
-        with self.log.open("w") as output:
-            self.process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
-        deadline = time.monotonic() + 600
-        while True:
-            with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{self.port}/health", timeout=5):
-                return
-            assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()[-3000:]
-            time.sleep(0.5)
-
-    def stop(self):
-        kill_family(self.process.pid)
-        self.process.wait()
+        environment = os.environ | VLLM_ENVIRONMENT | {"VLLM_API_KEY": KEY, "VLLM_CACHE_ROOT": str(self.folder)}
+        health = f"http://127.0.0.1:{self.port}/health"
+        self.enter_context(serving(command, health, self.folder / "server.log", env=environment))
 
 
 @pytest.fixture(scope="module")
@@ -98,14 +75,10 @@ def tokens_only(models, tmp_path_factory):
 @pytest.fixture(scope="module")
 def vllm(models, tmp_path_factory):
     assert PYTHON.exists(), "vLLM is not installed; run `make test-vllm`"
-    server = Vllm(tmp_path_factory.mktemp("vllm"))
-    with pytest.MonkeyPatch.context() as patch:
+    with Vllm(tmp_path_factory.mktemp("vllm")) as server, pytest.MonkeyPatch.context() as patch:
         patch.setenv("TEACHER_KEY", KEY)
-        try:
-            server.start(models["left"])
-            yield server
-        finally:
-            server.stop()
+        server.start(models["left"])
+        yield server
 
 
 def settings(vllm, **more):
@@ -213,11 +186,9 @@ def test_with_images_scores_and_answers_are_those_of_the_torch_engine(vllm, tmp_
             ours, theirs = await chat.generate(request), await local.generate(request)
             assert decode(ours.tokens, skip_special_tokens=True) == decode(theirs.tokens, skip_special_tokens=True)
 
-    try:
+    with server:
         server.start(model, "--enable-scale-out")
         asyncio.run(main())
-    finally:
-        server.stop()
 
 
 def test_a_run_chooses_the_servers_top_k_and_learns_from_it(vllm, models, tokens_only, tmp_path):
@@ -240,7 +211,7 @@ def test_a_run_stops_when_the_server_comes_back_with_other_weights(vllm, models,
     timeouts = "timeouts={reconnect: 900, teacher: 900, batch: 1200}"
     with launched(write_config(tmp_path, models), *overrides, timeouts) as run:
         run.wait_for_update(2, seconds=600)
-        vllm.stop()
+        vllm.close()
         vllm.start(models["right"])
         status, errors = run.finish(300)
     assert status == 1 and f"from {models['left']}, and now serves it from {models['right']}" in " ".join(
