@@ -99,6 +99,11 @@ Learning:
       about: The mean task reward of the samples trained. It is diagnostic unless the objective uses it.
       queries:
         "{{domain}}": max by (domain) (mopd_trainer_domain_figure{$RUN, figure="reward"})
+    - title: Task metrics
+      about: The mean of each metric that an environment, the tools or a reward function's dict reports.
+      queries:
+        "{{domain}}, {{split}}: {{metric}}": >-
+          max by (domain, split, metric) (last_over_time(mopd_trainer_task_metric{$RUN}[$__rate_interval]))
     - title: Entropy
       about: The student's, in nats a token. A fall towards 0 while accuracy is flat is a collapse.
       queries:

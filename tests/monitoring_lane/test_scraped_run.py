@@ -27,6 +27,7 @@ from support import puzzle_rows, recipe, write_rows
 UPDATES = 40
 STALL = 10  # seconds, which stand in for the minutes of the alerts and the panels
 WINDOW = f"{STALL // 2}s"
+PART = '<b>"a" / {é}\\'  # A reward's part may have any printable name.
 ROLES = {"buffer": "buffer", "rollout": "rollout", "left": "teacher", "right": "teacher", "trainer": "trainer"}
 
 
@@ -35,6 +36,8 @@ def run_config(folder, models, ports):
     rows = puzzle_rows(20, 0)
     rows[0]["prompt"] = "1 " * 300  # It is too long, so there are drops.
     write_rows(Path(config["domains"]["a"]["train"]), rows)
+    (folder / "rewards.py").write_text(f"def parts(response, row): return {{'score': 0, {PART!r}: len(response)}}")
+    config["domains"]["a"] |= {"task": f"{folder}/rewards.py:parts", "grade_training": True}
     config["training"] |= {"updates": UPDATES, "learning_rate": 1e-4, "eval_every": 0, "checkpoint_every": 15}
     for teacher in config["teachers"].values():
         teacher["attempts"] = 100
@@ -182,6 +185,8 @@ def test_the_panels_agree_with_the_record(run):
         assert shown(run, title) == pytest.approx({name: each[figure] for name, each in row["domains"].items()})
     lengths = {name: row["tokens"][name] / count for name, count in row["samples"].items()}
     assert shown(run, "Response length") == pytest.approx(lengths)
+    parts = shown(run, "Task metrics")
+    assert parts[f"a, train: {PART}"] == pytest.approx(row["domains"]["a"]["metrics"][PART]) and len(parts) == 2
     assert shown(run, "Pods that answer") == {"buffer": 1, "rollout": 1, "teacher": 1, "trainer": 1, "watcher": 1}
     assert list(shown(run, "Outcome")) == ["Running"]
 
