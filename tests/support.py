@@ -58,6 +58,18 @@ def write_model(
     return str(folder)
 
 
+def nudged(size, *seeds):
+    """An `edit` that adds noise to the weights, once for each seed."""
+
+    def edit(model):
+        for seed in seeds:
+            torch.manual_seed(seed)
+            for parameter in model.parameters():
+                parameter += size * torch.randn_like(parameter)
+
+    return edit
+
+
 def merged_by_peft(module, adapter):
     import peft
 

@@ -13,6 +13,7 @@ MAKE_ONE = {
     "mopd.config.config_file:build_config",
     "mopd.config.from_python:validated",
     "mopd.demo.tictactoe:_configure",
+    "mopd.config.keeping:_as_written",
     "mopd.launch.pods.chart_values:unpacked",
     "mopd.runs.manifest:read_run",
     "mopd.runs.manifest:stored_config",
@@ -32,7 +33,7 @@ COMMANDS = {
     "mopd.launch.local": "launcher layout run",
     "mopd.launch.pods": "chart_values check companions gpus sglang_files trainer",
     "mopd.prepare": "finished merged_start",
-    "mopd.prepare.checks": "check showing",
+    "mopd.prepare.checks": "check replies showing",
 }
 SERVICES = {
     "mopd.rpc": "process",
@@ -44,11 +45,11 @@ SERVICES = {
 }
 # Their subject is the config itself: they read, plan, choose, store or compare it.
 ABOUT_THE_CONFIG = {
-    "mopd.config": "campaign_file config_file from_python resolved",
+    "mopd.config": "campaign_file config_file from_python keeping resolved",
     "mopd.prepare": "topology",
     "mopd.prepare.strategy": "choosing rule",
     "mopd.reports.comparing": "runs",
-    "mopd.runs": "decisions dividing fixes identity label_limits manifest mirror plan trust",
+    "mopd.runs": "decisions dividing fixes identity kept_domains label_limits manifest mirror plan trust",
     "mopd_trainer.records": "model_card",
 }
 # These are not entry points, but each reads most of the sections.

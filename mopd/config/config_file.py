@@ -121,6 +121,7 @@ def build_config(tree: Tree, overrides: Sequence[str], origin: str, base: Path, 
         from mopd.config.keeping import keep_domains  # It reads a config with this module.
 
         keep_domains(tree, origin)
+        learn(tree)  # A kept domain may name the variable that holds a key.
     return validate(RunConfig, tree, origin)
 
 

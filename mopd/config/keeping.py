@@ -19,6 +19,7 @@ from mopd.config.models import EARLIER
 from mopd.config.moved import is_recorded_file, relocate
 
 SPLITS = ("train", "eval", "test")
+AS_BEGUN = "as_begun"  # a value of `forget`
 # These were for the earlier run's teachers and loss.
 NOT_KEPT = {"teacher", "hint", "task_reward_weight", "grade_training"}
 SHARED_WITH_STUDENT = {"model", "tokenizer", "tokenizer_revision", "trust_remote_code", "quantize", "processor"}
@@ -58,11 +59,11 @@ def keep_domains(tree: Tree, origin: str) -> None:
     given, teachers = tree.get("domains"), tree.get("teachers", {})
     if not (isinstance(given, dict) and isinstance(teachers, dict)):
         return
-    forget = tree.get("forget")
-    for name in [name for name in given if forget == "all" or (isinstance(forget, list | tuple) and name in forget)]:
+    keeps_none = isinstance(forget := tree.get("forget"), str)
+    for name in [name for name in given if keeps_none or (isinstance(forget, list | tuple) and name in forget)]:
         if isinstance(given[name], dict) and given[name].get("kept") is True:
             del given[name]
-    if forget == "all" or not (earlier := Earlier.of(str(tree["student"]["model"]))):
+    if keeps_none or not (earlier := Earlier.of(str(tree["student"]["model"]))):
         return
     own = {name: d for name, d in given.items() if name not in earlier.domains or not _only_adjusts(d)}
     config = _as_written(tree, own, origin)
@@ -70,20 +71,14 @@ def keep_domains(tree: Tree, origin: str) -> None:
         raise InputError(
             f"forget: the run in {earlier.root} has no domain {unknown[0]} (it has: {', '.join(earlier.domains)})"
         )
-    names = [name for name in earlier.domains if name not in own and name not in config.forget]
-    if names and "forget" not in tree and _began_without_them(RunFolder(config.output)):
-        tree["forget"] = "all"
+    names = (name for name in earlier.domains if name not in own and name not in config.forget)
+    kept = {n: domain for n in names if not _is_idle(domain := _kept(earlier, n, config) | (given.get(n) or {}))}
+    if kept and "forget" not in tree and _began_without_them(RunFolder(config.output)):
+        tree["forget"] = AS_BEGUN
         return
-    kept = {}
-    for name in names:
-        changes = given.get(name) or {}
-        domain = _kept(earlier, name, config) | changes
-        if _is_idle(domain):
-            continue
-        if not (changes.get("kept") or earlier.was_made_here):
-            with blaming(f"domains.{name}"):
-                _refuse_acting(name, domain, earlier.root)
-        kept[name] = domain
+    for name in (name for name in kept if not ((given.get(name) or {}).get("kept") or earlier.was_made_here)):
+        with blaming(f"domains.{name}"):
+            _refuse_acting(name, kept[name], earlier.root)
     if kept and earlier.sampling.overlong == "drop" and not config.is_set("sampling.overlong"):
         set_key(tree, "sampling.overlong", "drop", origin)
     tree["domains"] = given | kept
@@ -129,7 +124,7 @@ def _teacher(tree: Tree) -> Any:
 def _began_without_them(folder: RunFolder) -> bool:
     """Earlier releases kept no domains, and their runs resume as they began."""
     stored = read_if_whole(folder.manifest).get("config") if folder.has_begun() else None
-    return isinstance(stored, dict) and stored.get("forget", "all") == "all"
+    return isinstance(stored, dict) and stored.get("forget", AS_BEGUN) == AS_BEGUN
 
 
 def _kept(earlier: Earlier, name: str, config: RunConfig) -> Tree:

@@ -70,7 +70,8 @@ class RunConfig(Section):
     fastest placement that fits."""
     check_memory: bool = True
     """Whether a run that does not fit by [the memory plan](gpus.md#memory) is refused."""
-    forget: Annotated[tuple[Name, ...] | Literal["all"], WrapValidator(_names_or_all)] = ()
+    # `as_begun` is mopd's own word for `all`, in a run that was begun by a release that kept no domains.
+    forget: Annotated[tuple[Name, ...] | Literal["all", "as_begun"], WrapValidator(_names_or_all)] = ()
     """The domains of the student's earlier run that are not [kept](teachers.md#adding-a-teacher), or `all`."""
     student: StudentConfig
     """The model that is trained."""
@@ -121,6 +122,11 @@ class RunConfig(Section):
     @property
     def trained_domains(self) -> dict[str, DomainConfig]:
         return {name: domain for name, domain in self.domains.items() if domain.is_trained}
+
+    @property
+    def keeps(self) -> bool:
+        """Whether any domain is kept from the student's earlier run."""
+        return any(domain.kept for domain in self.domains.values())
 
     @property
     def new_domains(self) -> dict[str, DomainConfig]:
@@ -194,7 +200,7 @@ class RunConfig(Section):
         if not (merge := self.student.merge):
             return []
         references = reference_entries(self.teachers)
-        others = (n for n in self.teachers if n != EARLIER or self.teachers[n].model != self.student.model)
+        others = (name for name in self.teachers if not (name == EARLIER and self.keeps))
         return list(merge.teachers or (n for n in others if n not in references or n in self.teaching.routes.values()))
 
     @property

@@ -21,14 +21,15 @@ def choose_filters(
     """Takes each trained domain's rows, and returns the filters that domains need. No row is left without a domain."""
     if not teaching.distils:
         return {}
-    is_alone = len(teaching.teachers.keys() - set(teaching.references.values())) == 1
+    rehearsing = {teaching.routes[name] for name in rows if domains[name].kept}
+    is_alone = len(teaching.teachers.keys() - set(teaching.references.values()) - rehearsing) == 1
     choices, taken, passed_on = {}, set[int](), dict[int, tuple[str, Row]]()
     # Domains that have the same files and the same filter have the same rows, so one of them is read for all.
     alike = {name: domains[name].model_dump_json(include={"train", "eval", "test", "filter"}) for name in rows}
     twins = {key: rows[name] for name, key in alike.items()}
     fields = {key: _teacher_field(own) for key, own in twins.items()}
     first_rows = cache(lambda key: _first_rows(twins[key], fields[key] or ""))
-    for name in rows:
+    for name in (name for name in rows if not domains[name].kept):  # A kept one has its earlier run's rows.
         domain, teacher, field = domains[name], teaching.routes[name], fields[alike[name]]
         named = {} if field is None or field in domain.filter else first_rows(alike[name])
         if is_alone and teacher not in named:  # The names are those of another config.

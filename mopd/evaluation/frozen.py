@@ -50,7 +50,8 @@ class FrozenModels:
 
     def merge(self, scale: float) -> KnownAnswers:
         teachers = [self._files(f"teachers.{name}") for name in self._config.merged_teachers]
-        return self._on_rollout([self._files("student"), teachers, float(scale)])
+        bases = [self._run] * self._config.keeps  # The manifest has no digest of the teachers' bases.
+        return self._on_rollout([self._files("student"), teachers, float(scale), *bases])
 
     def start(self) -> KnownAnswers:
         """Of version 0."""

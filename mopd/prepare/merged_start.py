@@ -33,6 +33,7 @@ from mopd.evaluation.held_out import scored_domains
 from mopd.evaluation.trials import keeps_its_merge
 from mopd.models.stored.mergeable import Merge
 from mopd.models.stored.merging import merger
+from mopd.prepare.merge_bases import with_bases
 from mopd.prepare.merge_scales import Measure, choose_scale, on_own_engine, on_replicas
 from mopd.runs.decisions import begun_manifest, read_pins
 from mopd.runs.manifest import add_to_manifest, pinned_digests
@@ -74,7 +75,11 @@ def _write(config: ResolvedConfig, dest: Path, scale: float | None, measure: Mea
         loadable = Loadable(Path(scratch), config.timeouts.startup)
         student, teachers = loadable.student(config.student), loadable.teachers(config.merged_teachers | measured)
         config = resolve(config, replace(config.plan, student=student, teachers=teachers), config.choices)
-        with merger(Merge(student, config.merged_teachers, config.sampling, config.output), Path(scratch)) as write:
+        merge = Merge(student, config.merged_teachers, config.sampling, config.output)
+        if config.keeps:
+            merge = with_bases(merge, config.given.student, loadable, Path(scratch))
+            record["bases"] = {name: source.model for name, source in merge.bases.items()}
+        with merger(merge, Path(scratch)) as write:
             if wanted == "auto":
                 wanted, record["trials"] = choose_scale(config, write, Path(scratch), folder, measure)
             else:
@@ -91,7 +96,7 @@ def untried_scale(config: ResolvedConfig, for_pods: bool = False) -> float | Non
         return None
     if not config.is_auto:
         raise InputError(f"student.merge.scale: {UNTRIED}; set a number, such as the one that `mopd merge` finds")
-    return 1 / len(config.merged_teachers)
+    return 1 / (len(config.merged_teachers) + config.keeps)
 
 
 def prepare(config: ResolvedConfig) -> None:

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from mopd.base.errors import InputError
 from mopd.base.locations import is_pickled, shown
+from mopd.base.secrecy import HIDDEN
 from mopd.config import DomainConfig, RunConfig
-from mopd.config.keeping import SPLITS, Earlier
+from mopd.config.keeping import AS_BEGUN, SPLITS, Earlier
+from mopd.config.servers import McpConfig
 from mopd.data.files import digest, listed
 from mopd.runs.code import changed_files, describe_user_code, digests_of
 
@@ -20,11 +22,17 @@ def check_kept(config: RunConfig) -> list[str]:
     kept = {name: domain for name, domain in config.domains.items() if domain.kept}
     for name in (name for name, domain in kept.items() if not any(map(domain.has, SPLITS))):
         raise InputError(f"domains.{name}.kept: student.model has no such domain to keep here; remove this section")
+    if config.forget == AS_BEGUN:
+        raise InputError(
+            "forget: this run takes the place of one that kept no domains of student.model, as earlier releases did; "
+            "set `forget: []` to keep them, or `forget: all`"
+        )
     if config.forget == "all" or not (earlier := Earlier.of(config.student.model)):
         return []
     for name in kept:
         _check_rows(config, name, earlier)
-    warnings = _check_code(config, earlier)
+    with naming_forget(kept):
+        warnings = _check_code(config, earlier)
     if lost := [name for name in earlier.domains if name not in config.domains and name not in config.forget]:
         warnings.append(
             f"student.model: this run can neither rehearse nor evaluate {', '.join(lost)} of {earlier.root}, and the "
@@ -89,15 +97,15 @@ def _check_rows(config: RunConfig, name: str, earlier: Earlier) -> None:
 def _check_code(config: RunConfig, earlier: Earlier) -> list[str]:
     warnings = []
     for key, code in config.named_code.items():
-        if not (key.startswith("domains.") and config.domains[name := key.split(".")[1]].kept):
+        if not (key.startswith("domains.") and config.domains[key.split(".")[1]].kept):
             continue
         home, function = code if isinstance(code, tuple) else ("", "")  # A server has no file.
+        cure = f"set {'.'.join(key.split('.')[:3])} again"
         if (home.endswith(".py") or is_pickled(home)) and not Path(home).exists():
             what = f"{function}, a callable that was given to mopd.train," if is_pickled(home) else home
-            raise InputError(
-                f"{key}: it is kept from the run in {earlier.root}, but {what} is gone; "
-                f"set {'.'.join(key.split('.')[:3])} again, or add {name} to `forget`"
-            )
+            raise InputError(f"{key}: {what} is gone; {cure}")
+        if isinstance(code, McpConfig) and any(HIDDEN in word for word in code.mcp):
+            raise InputError(f"{key}: its command has a secret, which the run in {earlier.root} did not store; {cure}")
         now = digests_of(key, describe_user_code({key: code}))
         if changed_files(digests_of(key, earlier.manifest.get("user_code", {})), now):
             warnings.append(f"{key}: its code has changed since the run in {earlier.root}, so its scores may differ.")

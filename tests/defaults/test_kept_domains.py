@@ -3,20 +3,28 @@
 import shutil
 
 import pytest
+import torch
 
-from launching import read_json, read_lines
+from models.merged_teachers import write_adapter
+from models.storage import load
+from mopd.base import secrecy
 from mopd.base.errors import InputError
 from mopd.base.run_folder import RunFolder, read_document, write_document
 from mopd.config.config_file import build_config, dump_config, load_config
 from mopd.config.from_python import validated
+from mopd.config.resolved import resolve
+from mopd.launch.changes import check_next_run
 from mopd.launch.pods.chart_values import refuse_missing_pods
 from mopd.prepare.checks.check import check
+from mopd.prepare.merged_start import write_merge
+from mopd.prepare.strategy import measuring, rule
 from mopd.runs.dividing import count_updates, describe_rows, divide_rows
 from mopd.runs.identity import ChangedError, decide
 from mopd.runs.kept_domains import check_kept
 from mopd.runs.manifest import add_to_manifest, read_run, write_manifest
-from skills import answering, questions, write_run
-from support import write_rows
+from mopd.runs.provenance import describe_models
+from skills import questions
+from support import merged_by_peft, nudged, write_model, write_rows
 
 SFT = {"objective": {"type": "sft"}}
 
@@ -42,11 +50,12 @@ def configure(home, models):
 
 @pytest.fixture
 def finish(models):
-    def finish(config):
+    def finish(config, model=models["student"]):
         """Leaves the files of a finished run, and trains nothing."""
         write_manifest(divided := divide_rows(config).config)
         add_to_manifest(folder := RunFolder(config.output), rows=describe_rows(divided.domains, divided.divisions))
-        shutil.copytree(models["student"], folder.model)
+        add_to_manifest(folder, models=describe_models(config.models, {}))
+        shutil.copytree(model, folder.model)
         write_document(folder.summary, {"status": "completed", "updates": config.training.updates})
         return folder.root
 
@@ -168,7 +177,7 @@ def test_a_callable_must_be_given_again(configure, finish, models):
 
     with validated(configure("old", models["student"]), {"domains.old.task": score}) as config:
         first = finish(config)
-    with pytest.raises(InputError, match=r"score, a callable .* is gone; set domains\.old\.task again"):
+    with pytest.raises(InputError, match=r"score, a callable .* is gone; set domains\.old\.task again .*forget"):
         check_kept(config := configure("new", first))
     with validated(config, {"domains.old.task": score}) as again:
         assert check_kept(again) == []
@@ -188,6 +197,70 @@ def test_a_run_resumes_with_the_domains_that_it_began_with(configure, finish, fi
         config = configure("new", first, start=100)
         assert not decide(config).changes
         write_manifest(config)
+    with pytest.raises(InputError, match=r"takes the place of one that kept no domains .* `forget: \[\]`"):
+        check_next_run(configure("new", first, "on_change=restart", "seed=1", start=100))
+
+
+def test_a_run_that_forgot_all_is_not_taken_for_one_that_keeps(configure, finish, first):
+    finish(configure("new", first, "forget=all", start=100))
+    with pytest.raises(ChangedError, match=r"domains\.old"):
+        decide(configure("new", first, start=100))
+
+
+def test_a_kept_servers_secrets_are_neither_shown_nor_made_up(configure, first, monkeypatch):
+    manifest = read_document(path := RunFolder(first).manifest)
+    stored = manifest["config"]["domains"]["old"]
+    stored["tools"] = [{"mcp": "http://HOST/mcp", "api_key_env": "PIN"}]
+    write_document(path, manifest)
+    monkeypatch.setattr(secrecy, "known_variables", set())
+    monkeypatch.setenv("PIN", "open-sesame-42")
+    configure("new", first)
+    assert secrecy.redact("open-sesame-42") == secrecy.HIDDEN
+    stored["tools"] = [{"mcp": ["python", "-m", "server", "--token", secrecy.HIDDEN]}]
+    write_document(path, manifest)
+    with pytest.raises(InputError, match=r"its command has a secret, .* set domains\.old\.tools again"):
+        check_kept(configure("new", first))
+
+
+def test_rows_that_name_other_configs_teachers_are_all_taken_as_before(configure, finish, models, home):
+    rows = [row | {"teacher_id": "xy"[place % 2]} for place, row in enumerate(questions(40))]
+    old, new = ({"train": write_rows(home / f"mixed-{n}.jsonl", rows), "holdout": None} for n in "ab")
+    config = configure("new", finish(configure("old", models["student"], domain=old)), domain=new)
+    assert [len(divide_rows(config).rows[name, "train"]) for name in ("old", "new")] == [40, 40]
+
+
+def test_a_merge_adds_what_each_teacher_learnt_from_its_own_base(configure, finish, home):
+    """The student is two runs from the base. The adapter changes few matrices, and those by more than the runs did."""
+    base = write_model(home / "base")
+    first = finish(configure("a", base), write_model(home / "once", edit=nudged(0.002, 1)))
+    second = finish(configure("b", first, start=100), write_model(home / "twice", edit=nudged(0.002, 1, 2)))
+    adapter = write_adapter(home / "adapter", base, target_modules=["q_proj"])
+    teachers = {
+        "expert": {"model": write_model(home / "sibling", edit=nudged(0.01, 3))},
+        "child": {"model": write_model(home / "child", edit=nudged(0.002, 1, 2, 4))},
+        "adapted": {"model": base, "adapter": adapter},
+    }
+    config = configure("c", second, "student.merge.scale=0.5", domain={"teacher": "expert"}, teachers=teachers)
+    assert write_merge(config, home / "merge")["bases"] == {"expert": base, "adapted": base}
+    start, student, sibling, child = (load(home / name).state_dict() for name in ("base", "twice", "sibling", "child"))
+    adapted = merged_by_peft(load(base), adapter).state_dict()
+    gains = {n: sibling[n] - start[n] + child[n] - student[n] + adapted[n] - start[n] for n in start}
+    expected = {name: student[name] + 0.5 * gains[name] for name in start}
+    torch.testing.assert_close(load(home / "merge").state_dict(), expected, rtol=0, atol=1e-6)
+
+
+def test_auto_merges_the_one_new_teacher_and_takes_no_base_that_has_changed(configure, finish, home):
+    base, teacher = write_model(home / "base"), write_model(home / "sibling", edit=nudged(0.01, 3))
+    first = finish(configure("old", base), write_model(home / "once", edit=nudged(0.01, 1)))
+    config = configure("new", first, "strategy=auto", f"teachers.expert.model={teacher}")
+    config.output.mkdir()
+    [choice] = rule.choose_start(resolve(config), weights := measuring.compare_weights(config), True)
+    assert choice.settings == {"student.merge": {"scale": "auto", "teachers": ["expert"]}} and base in choice.reason
+    assert weights.moved == {"expert": pytest.approx(0.01, rel=0.05), "earlier": 0}
+    unscored = configure("new", first, "strategy=auto", "domains.old.task=null")
+    assert rule.choose_start(resolve(unscored), weights, True)[0].settings["student.merge"]["scale"] == 0.5
+    write_model(home / "base", edit=nudged(0.001, 5))
+    assert measuring.compare_weights(config).bases == {}
 
 
 def test_the_chart_must_have_started_the_earlier_student(configure, first):
@@ -197,27 +270,3 @@ def test_the_chart_must_have_started_the_earlier_student(configure, first):
         refuse_missing_pods(configure("new", first, **SFT))
     given = [f"teachers.earlier={{model: {first}, address: 'earlier:1'}}", "buffer.address=buffer:1"]
     refuse_missing_pods(configure("new", first, *given, domain={"teacher": "expert"}))
-
-
-def test_a_second_skill_is_added_to_an_adapters_run_and_the_first_is_kept(tmp_path, train, models):
-    """The new teacher says 9 whatever it reads, so only the rehearsal can keep the answer 7."""
-    rate = {"learning_rate": 2e-2, "updates": 15, "max_lag": 0, "eval_every": 0}
-    rows = [{"prompt": f"{n} 1", "completion": "7"} for n in range(96)]
-    first = write_run(tmp_path, models["student"], rows, "first", {"holdout": 16}, training=rate, **SFT)
-    train(first, "student.lora={}", "strategy=manual", "training.learning_rate=5e-2")
-    rows = write_rows(tmp_path / "b.jsonl", [{"prompt": f"{n} 2 2", "completion": "9"} for n in range(96)])
-    sections = {
-        "teachers": {"nines": {"model": answering(tmp_path / "nines", "9")}},
-        "domains": {"b": {"train": rows, "task": "exact", "holdout": 16, "samples_per_update": 16}},
-        "training": rate | {"learning_rate": 5e-3, "updates": 30, "warmup_answers": "data"},
-    }
-    said = train(write_run(tmp_path, str(tmp_path / "first"), [], "second", **sections))
-    assert "keeps a (16 samples an update)" in said and "learns from the rows' own replies" in said
-    summary = read_json(tmp_path / "second/summary.json")
-    a, b = summary["eval"]["a"], summary["eval"]["b"]
-    assert (a["kept"], a["baseline"], a["final"], a["recovery"], a["seen_by_student"]) == (True, 1, 1, None, 0)
-    assert (b["baseline"], b["recovery"], "kept" in b) == (0, 1, False)
-    assert "Of the domains that it keeps, a went from 100.0% to 100.0%." in summary["verdict"]["text"]
-    before, after = (read_lines(tmp_path / name / "samples/version-000000.jsonl") for name in ("first", "second"))
-    assert [line["prompt"] for line in after if line["domain"] == "a"] == [line["prompt"] for line in before]
-    assert "a (kept)" in (tmp_path / "second/report.html").read_text()

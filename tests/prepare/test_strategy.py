@@ -19,7 +19,7 @@ from mopd.prepare.strategy.rates import WIDTH_RATE, Size
 from mopd.runs.manifest import write_manifest
 from parts import distances_of, health_of
 from rollout.replicas import beside_services
-from support import WORDS, differences, fixed_logits, recipe, write_adapter, write_model
+from support import WORDS, differences, fixed_logits, nudged, recipe, write_adapter, write_model
 
 NEAR = rule.Answers(0.3, [0.97, 0.995, 1, 1], [0.999, 1, 1, 1])
 FAR = rule.Answers(3.0, [0.7, 0.8, 0.9, 0.95], [0.95, 0.98, 0.992, 1])
@@ -43,20 +43,11 @@ def decided(config, weights, answers):
     return resolve(config, choices=start.adding(choices))
 
 
-def nudged(seed, size):
-    def edit(model):
-        torch.manual_seed(seed)
-        for parameter in model.parameters():
-            parameter += size * torch.randn_like(parameter)
-
-    return edit
-
-
 @pytest.fixture(scope="module")
 def family(models, tmp_path_factory):
     """Teachers that are the student with a little noise on its weights."""
     folder = tmp_path_factory.mktemp("family")
-    return models | {name: write_model(folder / name, edit=nudged(n, 0.01)) for n, name in enumerate(["left", "right"])}
+    return models | {name: write_model(folder / name, edit=nudged(0.01, n)) for n, name in enumerate(["left", "right"])}
 
 
 def test_near_descendants_are_merged_and_distilled_on_policy(tmp_path, models):

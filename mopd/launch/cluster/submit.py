@@ -24,7 +24,7 @@ def submit(
     config_path: Path, overrides: Sequence[str], site: Site, site_path: Path | None, name: str | None, act: bool
 ) -> None:
     config = load_config(config_path, overrides)
-    if any(domain.kept for domain in config.domains.values()):
+    if config.keeps:
         from mopd.runs.kept_domains import check_kept  # It brings Arrow.
 
         for warning in check_kept(config):

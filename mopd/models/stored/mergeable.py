@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,8 @@ class Merge:
     teachers: Mapping[str, TeacherConfig]
     sampling: SamplingConfig  # It has the tokenizers' settings.
     output: Path  # the folder of the run that starts from it
+    # By teacher, the model from which its difference is taken, if that is not the student.
+    bases: Mapping[str, ModelConfig] = field(default_factory=dict)
 
 
 def check_mergeable(merge: Merge) -> None:

@@ -4,6 +4,7 @@ import math
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from mopd.base.errors import InputError, blaming
 from mopd.base.system import release_memory
+from mopd.config import TeacherConfig
 from mopd.models import cores
 from mopd.models.stored.differences import Difference, Weights, base_weights, differences
 from mopd.models.stored.mergeable import Merge, check_mergeable
@@ -49,6 +51,9 @@ def _reading(merge: Merge, scratch: Path) -> Iterator[tuple[Weights, list[Differ
         for name, teacher in merge.teachers.items():
             with blaming(f"student.merge: teachers.{name}"):
                 found += differences(base, teacher, Path(folder, "teachers", name))
+                if source := merge.bases.get(name):  # teacher - source = (teacher - student) - (source - student)
+                    theirs = TeacherConfig(**source.model_dump(include={"model", "revision", "trust_remote_code"}))
+                    found.append(partial(_subtract, differences(base, theirs, Path(folder, "bases", name))))
         release_memory()
         yield base, found
 
@@ -59,6 +64,17 @@ def movement(merge: Merge, scratch: Path) -> tuple[float, float] | None:
     Returns the root mean square of the difference, and that as a share of the student's own. Each is the median over
     the matrices that differ, of which only the first rows are read.
     """
+    if (sizes := _sizes(merge, scratch)) is None:
+        return None
+    return (median(size for size, _ in sizes), median(share for _, share in sizes)) if sizes else (0.0, 0.0)
+
+
+def distance(merge: Merge, scratch: Path) -> float:
+    """As `movement`, but summed over the matrices, so that merges which change different ones can be compared."""
+    return math.inf if (sizes := _sizes(merge, scratch)) is None else math.hypot(*(size for size, _ in sizes))
+
+
+def _sizes(merge: Merge, scratch: Path) -> list[tuple[float, float]] | None:
     sizes = []
     try:
         with _reading(merge, scratch) as (base, found):
@@ -70,7 +86,7 @@ def movement(merge: Merge, scratch: Path) -> tuple[float, float] | None:
                     sizes.append((moved, moved / max(_root_mean_square(start), moved / 2)))
     except InputError:
         return None
-    return (median(size for size, _ in sizes), median(share for _, share in sizes)) if sizes else (0.0, 0.0)
+    return sizes
 
 
 def _root_mean_square(tensor: Tensor) -> float:
@@ -111,6 +127,10 @@ def _total(found: list[Difference], name: str, rows: slice | None, start: Tensor
     for add in found:
         add(total, name, rows, start)
     return total
+
+
+def _subtract(found: list[Difference], total: Tensor, name: str, rows: slice | None, start: Tensor) -> None:
+    total -= _total(found, name, rows, start)
 
 
 def _pieces(shape: tuple[int, ...]) -> list[slice | None]:

@@ -27,6 +27,7 @@ from mopd.evaluation.trials import Trial, Trials
 from mopd.hub import skeleton
 from mopd.models.stored.mergeable import Merge
 from mopd.models.stored.merging import movement
+from mopd.prepare.merge_bases import with_bases
 from mopd.prepare.strategy.rates import Size
 from mopd.prepare.strategy.rule import TOP_KS, Answers, Stops, Weights
 from mopd.rpc.channels import together
@@ -85,9 +86,12 @@ def compare_weights(config: RunConfig) -> Weights:
     student, teachers = loadable.student(config.student), loadable.teachers({n: config.teachers[n] for n in names})
     merges = {name: Merge(student, {name: teachers[name]}, config.sampling, config.output) for name in names}
     with tempfile.TemporaryDirectory(prefix=".measure-", dir=config.output) as scratch:
+        if config.keeps:
+            merges = {name: with_bases(own, config.student, loadable, Path(scratch)) for name, own in merges.items()}
         found = {name: sizes for name, merge in merges.items() if (sizes := movement(merge, Path(scratch)))}
     moved, shares = ({name: sizes[part] for name, sizes in found.items()} for part in (0, 1))
-    return Weights(model_size(student), moved, shares)
+    bases = {name: merge.bases[name].model for name, merge in merges.items() if merge.bases}
+    return Weights(model_size(student), moved, shares, bases)
 
 
 def model_size(source: ModelConfig) -> Size:

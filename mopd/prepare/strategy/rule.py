@@ -1,7 +1,7 @@
 """Turns measurements of the student and its teachers into settings. docs/strategy.md explains each rule."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mopd.base import limits
 from mopd.config.choices import STOP_IDS, Choice
@@ -42,6 +42,8 @@ class Weights:
     # as a share of the student's own.
     moved: dict[str, float]
     shares: dict[str, float]
+    # For a teacher that is nearer to a model that the student was made from: that model, which takes its place above.
+    bases: dict[str, str] = field(default_factory=dict)
 
     @property
     def descended(self) -> list[str]:
@@ -124,15 +126,16 @@ def choose_start(config: ResolvedConfig, weights: Weights, has_held_out: bool) -
     names = weights.descended
     if config.student.lora:
         return [Choice({}, f"{UNMERGED} its adapter would otherwise need a merged base.")]
-    if any(domain.kept for domain in config.trained_domains.values()):
-        return [Choice({}, f"{UNMERGED} a merge would move it away from the skills that it keeps.")]
     if not names:
         return [Choice({}, f"{UNMERGED} no teacher's weights appear to have been trained from it.")]
     if len(config.teaching.routed) == 1:
         return [Choice({}, f"{UNMERGED} a merge with its only teacher would just copy that teacher.")]
     share = max(weights.shares[name] for name in names)
-    merge = {"scale": "auto" if has_held_out else 1 / len(names), "teachers": names}
-    reason = f"These teachers were trained from the student: training changed its weights by at most {share:.1%}."
+    # The new domains alone would choose a scale that leaves nothing of the kept ones.
+    is_judged = has_held_out and all(d.task and d.has("eval") for d in config.trained_domains.values() if d.kept)
+    merge = {"scale": "auto" if is_judged else 1 / (len(names) + config.keeps), "teachers": names}
+    bases = " or ".join(dict.fromkeys(weights.bases.get(name, "the student") for name in names))
+    reason = f"These teachers were trained from {bases}: training changed its weights by at most {share:.1%}."
     return [Choice({"student.merge": merge}, reason)]
 
 
