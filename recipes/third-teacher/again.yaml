@@ -1,6 +1,6 @@
-# For comparison: start again from the demo's base model, with a merge of all three teachers and student.yaml's settings.
+# For comparison: start again from the demo's base model, with all three teachers.
 output: ../../runs/third-teacher/again
-student: {model: ../../runs/demo/stages/base, merge: {scale: 0.5}}
+student: {model: ../../runs/demo/stages/base}
 teachers:
   countdown: {model: ../../runs/demo/stages/countdown}
   graph_color: {model: ../../runs/demo/stages/graph_color}
@@ -11,25 +11,14 @@ domains:
     eval: ../../runs/third-teacher/data/reverse-dev.jsonl
     test: ../../runs/third-teacher/data/reverse-test.jsonl
     task: exact
-    share: 4
   countdown:
     train: ../../runs/demo/data/countdown-train.jsonl
     eval: ../../runs/demo/data/countdown-dev.jsonl
     test: ../../runs/demo/data/countdown-test.jsonl
     task: countdown
-    share: 2
   graph_color:
     train: ../../runs/demo/data/graph_color-train.jsonl
     eval: ../../runs/demo/data/graph_color-dev.jsonl
     test: ../../runs/demo/data/graph_color-test.jsonl
     task: graph_color
-    samples_per_update: 16
 sampling: {max_tokens: 10}
-objective: {type: topk_kl, direction: forward}
-training:
-  updates: 80
-  teacher_warmup: 40
-  learning_rate: 2e-3
-  schedule: {type: linear, warmup_updates: 4}
-  eval_every: 0
-  checkpoint_every: 0
