@@ -27,7 +27,7 @@ STEPS = {
     "one rank has only text": ([*SEEING, "qwen3_vl"], [TOWER], [], slice(-2, None)),
     "bf16": (["smolvlm"], [TOWER, "training.dtype=bfloat16"], [], slice(-2, None)),
     "frozen": (["smolvlm"], [], [ALONE], slice(None)),
-    "split": (UNUSUAL, [TOWER], SPLIT, slice(None)),
+    "split": ([*UNUSUAL, "llava"], [TOWER], SPLIT, slice(None)),
     "adapter": (["llava"], ["student.lora.rank=4"], [], slice(-2, None)),
 }
 

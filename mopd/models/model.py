@@ -95,7 +95,8 @@ class CausalModel:
         self._backbone, self.logits = _split(module)
         accepts = inspect.signature(self._backbone.forward).parameters
         self._cache_name = next((name for name in CACHE_NAMES if name in accepts), "cache")
-        self._lacks = {self._cache_name, "use_cache"} - accepts.keys()
+        # Some only hand `use_cache` on. Without it their decoder would make a cache, which a recomputed layer reads.
+        self._lacks = {self._cache_name} - accepts.keys()
         self.takes_left_padding = "position_ids" in accepts and "attention_mask" in accepts
         self.takes_left_padding &= self.architecture.family not in SEES_PADDING
         self.takes_batches = True
