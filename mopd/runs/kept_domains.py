@@ -10,6 +10,7 @@ from mopd.base.secrecy import HIDDEN
 from mopd.config import DomainConfig, RunConfig
 from mopd.config.keeping import AS_BEGUN, SPLITS, Earlier
 from mopd.config.servers import McpConfig
+from mopd.data import image_digests
 from mopd.data.files import digest, listed
 from mopd.runs.code import changed_files, describe_user_code, digests_of
 
@@ -82,14 +83,17 @@ def _check_rows(config: RunConfig, name: str, earlier: Earlier) -> None:
         key, cure = f"domains.{name}.{split}", f"or add {name} to `forget`"
         moved = f"set {key}=PATH with domains.{name}.kept=true"
         try:
-            found = digest(source, split)
+            found, images = digest(source, split), earlier.manifest.get("images", {}).get(key)
+            has_other_images = images and image_digests(config.domains, [key])[key] != images
         except InputError as error:
             raise InputError(
                 f"{key}: it is kept from the run in {earlier.root}, but {error}; {moved}, {cure}"
             ) from None
-        if split != "test" and found != earlier.manifest["data"].get(key, found):
+        has_other_rows = split != "test" and found != earlier.manifest["data"].get(key, found)
+        if has_other_rows or has_other_images:
+            what = "rows" if has_other_rows else "images"
             raise InputError(
-                f"{key}: {', '.join(map(shown, listed(source)))} has other rows than the run in {earlier.root} read; "
+                f"{key}: {', '.join(map(shown, listed(source)))} has other {what} than the run in {earlier.root} read; "
                 f"to use the old rows, {moved}; to use these, write the domain out with `teacher: earlier`; {cure}"
             )
 

@@ -75,6 +75,13 @@ def test_a_distillation_with_a_teacher_of_images_and_one_of_text(tmp_path, tree,
         mopd.train(tree, progress=False)
     with pytest.raises(InputError, match="its images differ"):
         verify(run.path)
+    later = tree | {
+        "output": "later",
+        "student": {"model": str(run.path)},
+        "domains": {"told": tree["domains"]["told"]},
+    }
+    with pytest.raises(InputError, match=r"shown\.jsonl has other images than the run in"):
+        check(build_config(later | {"teachers": {"ear": tree["teachers"]["ear"]}}, [], "test", tmp_path))
 
 
 def test_runs_are_compared_only_on_the_same_pictures(tmp_path, tree, nursery):
