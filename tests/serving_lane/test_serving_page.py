@@ -36,7 +36,8 @@ MOST_TOKENS = 24
 # What the page's programs are on a CPU. Both servers' last `--dtype` counts, and it is float32.
 PROGRAMS = {
     "sglang": f'shift; exec {shlex.join(COMMAND)} "$@"',
-    "vllm": f'exec {ROOT}/.tools/vllm/bin/vllm "$@" --dtype float32 --enforce-eager --max-model-len 256',
+    "vllm": f'PYTHONPATH=${{0%/*}}/packages exec {ROOT}/.tools/vllm/bin/vllm "$@" '
+    "--dtype float32 --enforce-eager --max-model-len 256",
     "python": f'exec {ROOT}/.tools/vllm/bin/python "$@"',  # The converters import sentencepiece.
 }
 
@@ -99,6 +100,9 @@ def environment(tmp_path):
     for name, script in PROGRAMS.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
+    # The command asks for the version of the package `vllm`, and this build has another name.
+    (package := tmp_path / "packages/vllm-0.dist-info").mkdir(parents=True)
+    (package / "METADATA").write_text("Name: vllm\nVersion: 0+cpu\n")
     path = f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}"
     return os.environ | VLLM_ENVIRONMENT | {"PATH": path, "VLLM_CACHE_ROOT": str(tmp_path), "LLAMA_ARG_THREADS": "1"}
 
@@ -112,6 +116,7 @@ def test_a_server_gives_the_greedy_answers_of_transformers(server, form, environ
         curl = curl.replace("student", re.search("ask for the model `(.*?)`", PAGE)[1])
     if (server, form) == ("llama.cpp", "merged"):
         commands += " " + re.search("`(--override-kv .*?)`", PAGE)[1].replace("ID", str(LIMA))
+        expected = [(expected[0][0] + " Lima", *expected[0][1:]), *expected[1:]]  # It hides only special tokens.
 
     def ask(question):
         reply = json.loads(subprocess.check_output(["sh", "-c", curl.replace(ASKED, question)], stderr=subprocess.PIPE))
