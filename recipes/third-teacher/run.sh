@@ -13,12 +13,12 @@ python prepare.py "$out/data"
 mopd run teacher.yaml
 for way in student again; do
   mopd run "$way.yaml"
+  mopd run "$way.yaml" "output=$out/$way-80" training.updates=80
   mopd run "$way.yaml" "output=$out/$way-tuned" "${tuned[@]}"
 done
-mopd run again.yaml "output=$out/again-80" training.updates=80
 mopd run student.yaml "output=$out/forget-countdown" "forget=[countdown]"
 
-for model in ../demo/run teacher student again again-80 student-tuned again-tuned forget-countdown; do
+for model in ../demo/run teacher {student,again}{,-80,-tuned} forget-countdown; do
   echo "$model"
   mopd eval student.yaml --split test --model "$out/$model"
 done
