@@ -84,7 +84,7 @@ async def make_sampler(config, engine, tokenizer, warms_up=False):
     if not warms_up:
         return Sampler(*parts, connected)
     templates = {name: scorers.template(phase.teaching, name) for name in phase.teaching.routed}
-    return WarmupSampler(*parts, connected, templates)
+    return WarmupSampler(*parts, connected, templates, config.replied_domains)
 
 
 class Rig:
