@@ -75,6 +75,12 @@ def test_a_different_chat_template_is_a_warning_if_the_teacher_is_told_not_to_us
     assert "teacher right has another chat template" in warning
 
 
+def test_a_share_that_nothing_reads_is_a_warning(tmp_path, models):
+    [warning] = check(make_config(tmp_path, models, "domains.b.share=3")).warnings
+    assert warning.startswith("domains.b.share has no effect without objective.domain_weights")
+    assert not check(make_config(tmp_path, models, "domains.b.share=3", "objective.domain_weights=static")).warnings
+
+
 def test_a_prompt_must_fit_its_teachers_context(tmp_path, models):
     with pytest.raises(InputError, match=r"b-train\.jsonl, line \d+: its 15 tokens do not fit a context of 10"):
         check(with_teacher(tmp_path, models, max_position_embeddings=10))

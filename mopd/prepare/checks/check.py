@@ -103,6 +103,12 @@ def check(
             findings.notes.append(f"strategy: when the run starts, mopd will choose {', '.join(unset)}")
     if config.training.teacher_warmup >= config.training.updates:
         findings.warnings.append("training.teacher_warmup covers every update, so the run never goes on-policy.")
+    if config.objective.needs.domain_weights == "none":
+        findings.warnings += [
+            f"domains.{name}.share has no effect without objective.domain_weights; set that, or samples_per_update."
+            for name, domain in config.new_domains.items()
+            if domain.share != 1
+        ]
     _check_mirror(Mirror(config), folder, findings)
     config = resolve(config, described_plan(config.plan, config.student, config.used_teachers), config.choices)
     check_trackers(config.tracking)
