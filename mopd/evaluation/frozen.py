@@ -14,7 +14,7 @@ from mopd.evaluation.asking import Ask, Evaluation, evaluate
 from mopd.evaluation.held_out import HeldOut
 from mopd.evaluation.known_answers import ANSWERS, KnownAnswers, digest
 from mopd.models.fast_paths import SWITCHED_OFF
-from mopd.models.precision import cpu_multiplies_bf16, rounding_risk
+from mopd.models.precision import cpu_dtype, cpu_multiplies_bf16
 from mopd.rpc.channels import together
 from mopd.rpc.clients.teacher import TeacherClient
 from mopd.runs.provenance import KNOWN_FILES, joint_digest
@@ -107,10 +107,10 @@ class FrozenModels:
         config, student = self._config, self._config.student
         if config.training.export_dtype != "float32" or student.lora or config.sampling.stop_token_ids:
             return False
-        # `auto` picks a type by the weights that an engine loads from files.
+        # On a CPU, `auto` picks a type by the weights that an engine loads from files.
         loaded = (student, ModelConfig(model=str(self._folder.model)))
         return not student.trust_remote_code and (
-            config.rollout.engine.dtype != "auto" or not (student.merge or any(map(rounding_risk, loaded)))
+            config.rollout.engine.dtype != "auto" or not (student.merge or len(set(map(cpu_dtype, loaded))) > 1)
         )
 
     def _on_rollout(self, files: Any) -> KnownAnswers:

@@ -31,8 +31,12 @@ def pick_dtype(name: str, device: torch.device, source: ModelConfig) -> torch.dt
     """The type that the setting `name` gives this model on this device."""
     if name != "auto":
         return torch.bfloat16 if name == "bfloat16" else torch.float32
-    is_narrow = device.type == "cuda" or (_gains_on_cpu(source) and not rounding_risk(source))
-    return torch.bfloat16 if is_narrow else torch.float32
+    return torch.bfloat16 if device.type == "cuda" else cpu_dtype(source)
+
+
+def cpu_dtype(source: ModelConfig) -> torch.dtype:
+    """The type that `auto` gives this model on this machine's CPU."""
+    return torch.bfloat16 if _gains_on_cpu(source) and not rounding_risk(source) else torch.float32
 
 
 def adopt_dtype(name: str, device: torch.device, source: ModelConfig) -> torch.dtype:
